@@ -1,0 +1,67 @@
+// What every layer shares: function attributes, integer helpers and error reporting.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+
+#ifdef __CUDACC__
+#define TE_INLINE __host__ __device__ __forceinline__
+#define TE_RARE TE_INLINE  // a real call would spill the caller's registers
+#define TE_LAMBDA
+#else
+#define TE_INLINE inline __attribute__((always_inline))
+#define TE_RARE __attribute__((noinline))
+#define TE_LAMBDA __attribute__((always_inline))
+#endif
+
+#define TE_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+// The message's parts are evaluated only on failure.
+#define TE_CHECK(condition, ...)                                   \
+  do {                                                             \
+    if (TE_UNLIKELY(!(condition))) ::torch_ext::fail(__VA_ARGS__); \
+  } while (false)
+
+namespace torch_ext {
+
+using std::int64_t;
+
+template <class... Parts>
+[[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+TE_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+TE_INLINE int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+TE_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+TE_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  int64_t begin = 0, end = 0;
+  TE_INLINE int64_t size() const { return end - begin; }
+};
+
+// One of `parts` near-equal pieces of [0, count), cut at multiples of `grain`.
+TE_INLINE Range split(int64_t count, int64_t part, int64_t parts, int64_t grain = 1) {
+  if (parts == 1) return {0, count};
+  const int64_t grains = ceil_div(count, grain);
+  return {lesser(count, ceil_div(grains * part, parts) * grain),
+          lesser(count, ceil_div(grains * (part + 1), parts) * grain)};
+}
+
+// A short list that can be a kernel argument.
+template <class Item, int kCapacity>
+struct FixedList {
+  Item items[kCapacity] = {};
+  int size = 0;
+
+  void add(const Item& item) { items[size++] = item; }
+  TE_INLINE const Item& operator[](int i) const { return items[i]; }
+  TE_INLINE const Item* begin() const { return items; }
+  TE_INLINE const Item* end() const { return items + size; }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,209 @@
+// The forward time loop. Inputs are projected a chunk of steps at a time, so that the sums are
+// still in cache when the recurrence reaches them.
+#include "cells/all.h"
+#include "cpu/padding.h"
+#include "cpu/slice.h"
+
+namespace torch_ext::cpu {
+namespace {
+
+template <class Cell, class T = typename Cell::Scalar>
+class ForwardLoop : Slice<Cell> {
+  using Base = Slice<Cell>;
+  using Base::alive, Base::call, Base::cell, Base::direction, Base::members, Base::plan,
+      Base::ranks, Base::schedule, Base::steps, Base::time;
+
+ public:
+  ForwardLoop(const Recurrence<Cell>& call, const Schedule& schedule, int direction, Range ranks,
+              int members, const RecurrentForward<T>& io)
+      : Base(call, schedule, direction, ranks, members),
+        io_(io),
+        chunk_(greater(1, lesser(steps, kChunkRows / greater(1, ranks.size())))),
+        packs_(steps * ranks.size() >= kRowsWorthPacking),
+        state_stride_(round_up(plan.state_width(), kAlignment)),
+        record_stride_(round_up(plan.record_width, kAlignment)),
+        operands_(members),
+        memory_(lay_out(nullptr)) {
+    lay_out(memory_.data());
+  }
+
+  void run(int index) {
+    Team::Member self(this->team, index);
+    for (int64_t first = 0; first < steps; first += chunk_) {
+      const Range visits{first, lesser(first + chunk_, steps)};
+      self.phase([&](int member) {
+        if (first == 0 && packs_) pack(member);
+        project(visits, member);
+      });
+      for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
+        for (int stage = 0; stage < plan.stages.size; ++stage) {
+          self.phase([&](int member) {
+            add_product(visit, stage, member);
+            if (!this->shares_rows()) apply_cell(visit, stage, member);
+          });
+          if (this->shares_rows())
+            self.phase([&](int member) { apply_cell(visit, stage, member); });
+        }
+      }
+    }
+    self.phase([&](int member) { finish({member, members}); });
+  }
+
+ private:
+  static constexpr int64_t kChunkRows = 64, kAlignment = 64 / sizeof(T);
+
+  struct Operands {
+    Operand<T> inputs[2], stages[2];
+  };
+
+  // Places everything in `memory` and returns the size that takes.
+  int64_t lay_out(T* memory) {
+    int64_t used = 0;
+    const auto take = [&](int64_t count) {
+      return memory ? memory + std::exchange(used, used + count) : (used += count, nullptr);
+    };
+    last_states_ = take(ranks.size() * state_stride_);
+    // One more step than a chunk, since a chunk's last step writes the next one's state.
+    if (!call.saved) ring_ = take((chunk_ + 1) * ranks.size() * record_stride_);
+    for (int member = 0; member < members; ++member) {
+      each_product(member, [&](const Product& product, Operand<T>& operand) {
+        const Range units = Share{member, members}.template units<T>(product.block);
+        operand = {Columns<T>(product.blocks, product.block, units), product.depth, weight(product),
+                   packs_};
+        if (packs_) operand.data = take(operand.columns.packed_size(product.depth));
+      });
+    }
+    return used;
+  }
+
+  template <class Body>
+  void each_product(int member, const Body& body) {
+    for (int i = 0; i < plan.inputs.size; ++i) body(plan.inputs[i], operands_[member].inputs[i]);
+    for (int i = 0; i < plan.stages.size; ++i) body(plan.stages[i], operands_[member].stages[i]);
+  }
+
+  const T* weight(const Product& product) const {
+    return cell.weights[product.weight] + product.weight_offset();
+  }
+
+  void pack(int member) {
+    each_product(member, [&](const Product& product, const Operand<T>& operand) {
+      pack_transposed(const_cast<T*>(operand.data), operand.columns, {0, operand.columns.strips()},
+                      weight(product), product.depth);
+    });
+  }
+
+  // The records of one visit, by rank.
+  struct Records {
+    T* first;
+    int64_t first_rank, stride;
+    T* operator[](int64_t rank) const { return first + (rank - first_rank) * stride; }
+  };
+
+  Records records(int64_t visit) const {
+    if (call.saved) {
+      return {this->saved_record(time(visit), ranks.begin), ranks.begin, plan.record_width};
+    }
+    return {ring_ + visit % (chunk_ + 1) * ranks.size() * record_stride_, ranks.begin,
+            record_stride_};
+  }
+
+  T* last_state(int64_t rank) const { return last_states_ + (rank - ranks.begin) * state_stride_; }
+
+  // Starts the records of a chunk: the input products, and each state that no earlier step writes.
+  void project(Range visits, int member) const {
+    const Share share{member, members};
+    const T* inputs[kRowBlock];
+    T* targets[kRowBlock];
+    int count = 0;
+    const auto flush = [&] {
+      for (int i = 0; i < plan.inputs.size; ++i) {
+        multiply<T>(count, {inputs}, operands_[member].inputs[i], {targets, plan.inputs[i].target},
+                    false);
+      }
+      count = 0;
+    };
+    const Range blank = share.units<T>(plan.blank_width);
+    for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
+      const int64_t t = time(visit);
+      const Records current = records(visit);
+      const Range live = alive(t);
+      for (int64_t rank = live.begin; rank < live.end; ++rank) {
+        T* record = current[rank];
+        if (this->cut_before(t, rank)) {
+          this->load_state(record + plan.state, {}, rank, share);
+        } else if (t == (this->reversed() ? schedule.length(rank) - 1 : 0)) {
+          this->load_state(record + plan.state, io_.initial, rank, share);
+        }
+        zero(record + plan.blank, blank);
+        inputs[count] = call.batch.at(call.input, schedule.sequence(rank), t);
+        targets[count] = record;
+        if (++count == kRowBlock) flush();
+      }
+    }
+    flush();
+  }
+
+  void add_product(int64_t visit, int stage, int member) const {
+    const Product& product = plan.stages[stage];
+    const Records current = records(visit);
+    in_groups(alive(time(visit)), kRowBlock, [&](Range group) {
+      T* rows[kRowBlock];
+      for (int i = 0; i < group.size(); ++i) rows[i] = current[group.begin + i];
+      multiply<T>(group.size(), {rows, product.source}, operands_[member].stages[stage],
+                  {rows, product.target}, true);
+    });
+  }
+
+  __attribute__((noinline)) void apply_cell(int64_t visit, int stage, int member) const {
+    const int64_t t = time(visit);
+    const bool more = visit + 1 < steps;
+    const Records current = records(visit), following = more ? records(visit + 1) : current;
+    const int64_t continuing = more ? alive(time(visit + 1)).end : 0;
+    const auto make_row = [&](int64_t rank) {
+      const bool flows = rank < continuing && !this->cut_before(time(visit + 1), rank);
+      T* next = flows ? following[rank] + plan.state : last_state(rank);
+      if (!io_.output.data) return ForwardRow<T>{current[rank], next, next};
+      T* output = call.batch.at(io_.output, schedule.sequence(rank), t);
+      return ForwardRow<T>{current[rank], next, output + direction * plan.outputs};
+    };
+    const Cell local = cell;  // stores cannot alias a copy, so its fields may stay in registers
+    this->run_cell(t, member, make_row,
+                   [&](const auto& rows) TE_LAMBDA { local.forward(stage, rows); });
+  }
+
+  void finish(Share share) const {
+    for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+      if (schedule.length(rank) == 0) this->load_state(last_state(rank), io_.initial, rank, share);
+      this->store_state(io_.final, last_state(rank), rank, share);
+    }
+  }
+
+  const RecurrentForward<T>& io_;
+  const int64_t chunk_;  // steps
+  const bool packs_;
+  const int64_t state_stride_, record_stride_;
+  T* last_states_ = nullptr;
+  T* ring_ = nullptr;  // inference's records
+  std::vector<Operands> operands_;
+  runtime::Buffer<T> memory_;
+};
+
+}  // namespace
+}  // namespace torch_ext::cpu
+
+namespace torch_ext::backend {
+
+template <class Cell, class T>
+void recurrent_forward(const Recurrence<Cell>& call, const RecurrentForward<T>& io) {
+  const cpu::Schedule schedule(call.batch);
+  cpu::clear_padding(call.batch, schedule.live_rows(), io.output,
+                     call.directions * call.plan.outputs);
+  cpu::run_slices<cpu::ForwardLoop<Cell>>(call, schedule, io);
+}
+
+#define TE_INSTANTIATE(Cell) \
+  template void recurrent_forward(const Recurrence<Cell>&, const RecurrentForward<Cell::Scalar>&);
+TE_FOR_EACH_CELL(TE_INSTANTIATE)
+
+}  // namespace torch_ext::backend

@@ -1,0 +1,340 @@
+// SVDF has no feedback, so it is one product and one filter over time, each parallel over all
+// steps.
+//
+// Histories lie one after another as [position][rank][unit]: that order, unlike the caller's
+// [unit][rank], lets a vector of units sum over its rank without shuffles.
+#include "core/svdf.h"
+
+#include <algorithm>
+
+#include "cpu/linear.h"
+#include "cpu/padding.h"
+#include "cpu/simd_math.h"
+
+namespace torch_ext::cpu {
+namespace {
+
+// Calls body(first, count) over `range`, with the count a compile-time constant, so that several
+// independent sums are in flight.
+template <class Body>
+TE_INLINE void unrolled(Range range, const Body& body) {
+  int64_t i = range.begin;
+  for (; i + 8 <= range.end; i += 8) body(i, std::integral_constant<int, 8>{});
+  for (; i + 2 <= range.end; i += 2) body(i, std::integral_constant<int, 2>{});
+  if (i < range.end) body(i, std::integral_constant<int, 1>{});
+}
+
+// sums[i] += the sum over m of taps[m * tap_stride] * signal[(i + m) * stride].
+template <class T, int kCount, class At>
+TE_INLINE void correlate(Vec<T> (&sums)[kCount], At at, const T* taps, int64_t tap_stride,
+                         int64_t tap_count, const T* signal, int64_t stride) {
+  for (int64_t m = 0; m < tap_count; ++m, taps += tap_stride, signal += stride) {
+    const Vec<T> tap = at.load(taps);
+    TE_UNROLL for (int i = 0; i < kCount; ++i) sums[i] += tap * at.load(signal + i * stride);
+  }
+}
+
+// to[column][row] (+)= from[row][column].
+template <class T>
+void transpose_matrix(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to,
+                      int64_t to_stride, bool accumulate = false) {
+  for (int64_t row = 0; row < rows; row += kLanes<T>) {
+    const At<T, false> down{row, int(lesser(kLanes<T>, rows - row))};
+    for (int64_t column = 0; column < columns; column += kLanes<T>) {
+      const At<T, false> across{column, int(lesser(kLanes<T>, columns - column))};
+      Vec<T> square[kLanes<T>];
+      TE_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = i < down.count ? across.load(from + (row + i) * from_stride) : Vec<T>{};
+      }
+      transpose<T>(square);
+      for (int i = 0; i < across.count; ++i) {
+        T* line = to + (column + i) * to_stride;
+        down.store(line, accumulate ? down.load(line) + square[i] : square[i]);
+      }
+    }
+  }
+}
+
+// Where things lie, and the conversions from and to the caller's layouts.
+template <class T>
+class Layout {
+ public:
+  explicit Layout(const Svdf<T>& call) : call_(call), first_rows_(call.batch.size + 1) {
+    for (int64_t b = 0; b < call.batch.size; ++b) {
+      first_rows_[b + 1] = first_rows_[b] + call.batch.length(b);
+    }
+    sequences_.reserve(live_rows());
+    for (int64_t b = 0; b < call.batch.size; ++b) sequences_.resize(first_rows_[b + 1], b);
+  }
+
+  // Live rows are numbered sequence by sequence.
+  int64_t live_rows() const { return first_rows_.back(); }
+  int64_t row(int64_t b, int64_t t) const { return first_rows_[b] + t; }
+  int64_t start(int64_t b) const { return first_rows_[b] + b * call_.past(); }
+  int64_t positions() const { return start(call_.batch.size); }
+
+  template <class U>
+  Tall<U> steps(const Steps<U>& tensor, int64_t width) const {
+    return {[this, tensor](int64_t row) {
+              const int64_t b = sequences_[row];
+              return call_.batch.at(tensor, b, row - first_rows_[b]);
+            },
+            width};
+  }
+
+  template <class U>
+  Tall<U> features(U* history) const {
+    return {[this, history](int64_t row) {
+              return history + (row + (sequences_[row] + 1) * call_.past()) * call_.filters();
+            },
+            call_.filters()};
+  }
+
+  // Calls body(b, steps) in parallel on pieces of sequences that cover the live rows.
+  template <class Body>
+  void each_piece(double work_per_row, const Body& body) const {
+    const int threads = threads_for(live_rows() * work_per_row, kByteGrain);
+    parallel_ranges(live_rows(), threads, [&](Range rows) {
+      for (int64_t row = rows.begin; row < rows.end;) {
+        const int64_t b = sequences_[row], end = lesser(rows.end, first_rows_[b + 1]);
+        body(b, Range{row - first_rows_[b], end - first_rows_[b]});
+        row = end;
+      }
+    });
+  }
+
+  template <class Body>
+  void each_state(const Body& body) const {
+    const int64_t size = call_.filters() * call_.memory;
+    const int threads = threads_for(double(call_.batch.size) * size * sizeof(T), kByteGrain);
+    parallel_ranges(call_.batch.size, threads, [&](Range sequences) {
+      for (int64_t b = sequences.begin; b < sequences.end; ++b) body(b, b * size);
+    });
+  }
+
+  // From the first `count` columns of [filter][memory] to as many positions.
+  void to_positions(const T* from, int64_t count, T* to, bool accumulate = false) const {
+    for (int64_t k = 0; k < call_.rank; ++k) {
+      transpose_matrix(from + k * call_.memory, call_.rank * call_.memory, call_.units, count,
+                       to + k * call_.units, call_.filters(), accumulate);
+    }
+  }
+
+  // The way back; the remaining columns become zero.
+  void from_positions(const T* from, int64_t count, T* to) const {
+    if (count < call_.memory) zero(to, {0, call_.filters() * call_.memory});
+    for (int64_t k = 0; k < call_.rank; ++k) {
+      transpose_matrix(from + k * call_.units, call_.filters(), count, call_.units,
+                       to + k * call_.memory, call_.rank * call_.memory);
+    }
+  }
+
+  // Takes the rows of a feature weight from [outer][inner] to [inner][outer].
+  void reorder_filters(const T* from, int64_t outer, int64_t inner, T* to) const {
+    const int64_t width = call_.input_size;
+    for (int64_t i = 0; i < outer; ++i) {
+      for (int64_t j = 0; j < inner; ++j) {
+        copy_or_zero(to + (j * outer + i) * width, from + (i * inner + j) * width, {0, width});
+      }
+    }
+  }
+
+ private:
+  const Svdf<T>& call_;
+  std::vector<int64_t> first_rows_, sequences_;
+};
+
+template <class T>
+struct Weights {
+  runtime::Buffer<T> taps, reordered;
+  const T* features;
+
+  Weights(const Svdf<T>& call, const Layout<T>& layout)
+      : taps(call.memory * call.filters()),
+        reordered(call.rank > 1 ? call.filters() * call.input_size : 0),
+        features(call.rank > 1 ? reordered.data() : call.feature_weights) {
+    layout.to_positions(call.time_weights, call.memory, taps.data());
+    if (call.rank > 1) {
+      layout.reorder_filters(call.feature_weights, call.units, call.rank, reordered.data());
+    }
+  }
+};
+
+template <class T>
+void filter_forward(const Svdf<T> call, const Layout<T>& layout, const T* taps, const T* history,
+                    const Steps<T> output, int64_t b, Range steps) {
+  const int64_t filters = call.filters(), units = call.units;
+  T* const slopes = call.saved ? call.slopes() + layout.row(b, 0) * units : nullptr;
+  history += layout.start(b) * filters;
+  unrolled(steps, [&](int64_t t, auto size) TE_LAMBDA {
+    constexpr int kCount = decltype(size)::value;
+    T* rows[kCount];
+    for (int i = 0; i < kCount; ++i) rows[i] = call.batch.at(output, b, t + i);
+    each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
+      Vec<T> sums[kCount] = {};
+      for (int64_t first = 0; first < filters; first += units) {
+        correlate<T>(sums, at, taps + first, filters, call.memory, history + t * filters + first,
+                     filters);
+      }
+      const Vec<T> bias = call.bias ? at.load(call.bias) : Vec<T>{};
+      TE_UNROLL for (int i = 0; i < kCount; ++i) {
+        const auto result = call.activate(sums[i] + bias);
+        at.store(rows[i], result.value);
+        if (slopes) at.store(slopes + (t + i) * units, result.slope);
+      }
+    });
+  });
+}
+
+// d_sums has a row of units per position, zero where there is no step, and past() more at the end.
+template <class T>
+void filter_backward(const Svdf<T> call, const T* taps, const T* d_sums, T* d_history,
+                     Range positions) {
+  const int64_t filters = call.filters(), units = call.units;
+  const T* newest_tap = taps + call.past() * filters;
+  unrolled(positions, [&](int64_t p, auto size) TE_LAMBDA {
+    constexpr int kCount = decltype(size)::value;
+    for (int64_t first = 0; first < filters; first += units) {
+      each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
+        Vec<T> sums[kCount] = {};
+        correlate<T>(sums, at, newest_tap + first, -filters, call.memory, d_sums + p * units,
+                     units);
+        TE_UNROLL for (int i = 0; i < kCount; ++i) {
+          at.store(d_history + (p + i) * filters + first, sums[i]);
+        }
+      });
+    }
+  });
+}
+
+// Adds the terms of the windows that start at `starts`.
+template <class T>
+void add_tap_gradients(const Svdf<T> call, const T* d_sums, const T* history, Range starts,
+                       T* d_taps) {
+  constexpr int64_t kWindows = 32;  // few enough to stay in cache across the units
+  const int64_t filters = call.filters(), units = call.units;
+  for (int64_t p = starts.begin; p < starts.end; p += kWindows) {
+    for (int64_t first = 0; first < filters; first += units) {
+      each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
+        unrolled({0, call.memory}, [&](int64_t m, auto size) TE_LAMBDA {
+          constexpr int kCount = decltype(size)::value;
+          Vec<T> sums[kCount] = {};
+          correlate<T>(sums, at, d_sums + (p + call.past()) * units, units,
+                       lesser(kWindows, starts.end - p), history + (p + m) * filters + first,
+                       filters);
+          TE_UNROLL for (int i = 0; i < kCount; ++i) {
+            T* row = d_taps + (m + i) * filters + first;
+            at.store(row, at.load(row) + sums[i]);
+          }
+        });
+      });
+    }
+  }
+}
+
+template <class T>
+void sum_gradients(const Svdf<T>& call, const Layout<T>& layout, const Steps<const T>& d_output,
+                   T* d_sums) {
+  const int64_t units = call.units;
+  for (int64_t b = 0; b <= call.batch.size; ++b) {
+    zero(d_sums + layout.start(b) * units, {0, call.past() * units});
+  }
+  layout.each_piece(units * sizeof(T), [&](int64_t b, Range steps) {
+    for (int64_t t = steps.begin; t < steps.end; ++t) {
+      const T* from = d_output.data ? call.batch.at(d_output, b, t) : nullptr;
+      const T* slope = call.slopes() + layout.row(b, t) * units;
+      T* to = d_sums + (layout.start(b) + call.past() + t) * units;
+      each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
+        at.store(to, from ? at.load(from) * at.load(slope) : Vec<T>{});
+      });
+    }
+  });
+}
+
+template <class T>
+void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layout<T>& layout,
+                      const T* d_sums, const T* d_history) {
+  const int64_t filters = call.filters(), tap_count = filters * call.memory;
+  const int64_t windows = greater(0, layout.positions() - call.past());
+  const runtime::Buffer<T> d_taps(tap_count), reordered(filters * call.input_size);
+  parallel_sum<T>(windows, threads_for(double(windows) * tap_count, kMultiplyAddGrain), tap_count,
+                  d_taps.data(), [&](Range starts, T* sums) {
+                    add_tap_gradients(call, d_sums, call.saved, starts, sums);
+                  });
+  layout.from_positions(d_taps.data(), call.memory, io.d_time_weights);
+  weight_gradient(layout.live_rows(), layout.features(d_history),
+                  layout.steps(call.input, call.input_size), reordered.data());
+  layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
+  if (io.d_bias) {
+    column_sums<T>(layout.positions(), call.units, d_sums, call.units, nullptr, 0, io.d_bias);
+  }
+}
+
+}  // namespace
+}  // namespace torch_ext::cpu
+
+namespace torch_ext::backend {
+
+template <class T>
+void svdf_forward(const Svdf<T>& call, const SvdfForward<T>& io) {
+  const cpu::Layout<T> layout(call);
+  const cpu::Weights<T> weights(call, layout);
+  const int64_t filters = call.filters();
+  const runtime::Buffer<T> scratch(call.saved ? 0 : layout.positions() * filters);
+  T* const history = call.saved ? call.saved : scratch.data();
+
+  cpu::apply_weight(layout.live_rows(), layout.steps(call.input, call.input_size), weights.features,
+                    layout.features(history));
+  layout.each_state([&](int64_t b, int64_t offset) {
+    T* own = history + layout.start(b) * filters;
+    if (io.initial) {
+      layout.to_positions(io.initial + offset, call.past(), own);
+    } else {
+      cpu::zero(own, {0, call.past() * filters});
+    }
+    layout.from_positions(own + call.batch.length(b) * filters, call.past(), io.final + offset);
+  });
+  cpu::clear_padding(call.batch, layout.live_rows(), io.output, call.units);
+  layout.each_piece(filters * call.memory, [&](int64_t b, Range steps) {
+    cpu::filter_forward(call, layout, weights.taps.data(), history, io.output, b, steps);
+  });
+}
+
+template <class T>
+void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
+  const cpu::Layout<T> layout(call);
+  const cpu::Weights<T> weights(call, layout);
+  const int64_t filters = call.filters(), positions = layout.positions();
+  const runtime::Buffer<T> d_sums((positions + call.past()) * call.units);
+  const runtime::Buffer<T> d_history(positions * filters);
+
+  cpu::sum_gradients(call, layout, io.d_output, d_sums.data());
+  const int threads =
+      cpu::threads_for(double(positions) * filters * call.memory, cpu::kMultiplyAddGrain);
+  cpu::parallel_ranges(positions, threads, [&](Range range) {
+    cpu::filter_backward(call, weights.taps.data(), d_sums.data(), d_history.data(), range);
+  });
+  layout.each_state([&](int64_t b, int64_t offset) {
+    T* own = d_history.data() + layout.start(b) * filters;
+    if (io.d_final) {
+      layout.to_positions(io.d_final + offset, call.past(), own + call.batch.length(b) * filters,
+                          /*accumulate=*/true);
+    }
+    if (io.d_initial) layout.from_positions(own, call.past(), io.d_initial + offset);
+  });
+  if (io.d_input.data) {
+    cpu::clear_padding(call.batch, layout.live_rows(), io.d_input, call.input_size);
+    cpu::apply_transposed(layout.live_rows(), layout.template features<const T>(d_history.data()),
+                          weights.features, layout.steps(io.d_input, call.input_size), false);
+  }
+  if (io.d_feature_weights) {
+    cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data());
+  }
+}
+
+template void svdf_forward(const Svdf<float>&, const SvdfForward<float>&);
+template void svdf_forward(const Svdf<double>&, const SvdfForward<double>&);
+template void svdf_backward(const Svdf<float>&, const SvdfBackward<float>&);
+template void svdf_backward(const Svdf<double>&, const SvdfBackward<double>&);
+
+}  // namespace torch_ext::backend
