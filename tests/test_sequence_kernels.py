@@ -1,0 +1,111 @@
+"""The kernels of GRU, LSTM and SVDF against the reference."""
+
+import pytest
+import torch
+from cases import FORMS, OPS, Draw, assert_all_close, check_against_reference, make_case
+
+from torch_ext._activations import NAMES
+
+pytestmark = pytest.mark.kernels
+every_op = pytest.mark.parametrize("name", OPS)
+
+
+@every_op
+@pytest.mark.parametrize("seed", range(60))
+def test_random_options(name, seed, device):
+    check_against_reference(make_case(name, seed), device, torch.float64)
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_dtypes(name, dtype, seed, device):
+    check_against_reference(make_case(name, seed, plain=True), device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("activation", NAMES)
+def test_activation_over_its_range(activation, dtype, device):
+    x = torch.logspace(-6, 3, 200, dtype=torch.float64)
+    x = torch.cat([x, -x, torch.zeros(1)]).view(1, -1, 1)
+    one = torch.ones(1, 1, dtype=torch.float64)
+    case = make_case("svdf", 0)
+    triple = Draw(0, ()).activation([activation])
+    case.args = (x, [one, one, None], [None], None, None, None, None, False, 1, triple)
+    case = case.to(device, dtype)
+    exact = case.to("cpu", torch.float64)
+    got, want = case.native(), exact.reference()
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(got[0].cpu().double(), want[0], rtol=8 * eps, atol=2 * eps)
+    slope, true_slope = case.gradients(got)[0], exact.gradients(want)[0]
+    torch.testing.assert_close(slope.cpu().double(), true_slope, rtol=8 * eps, atol=4 * eps)
+
+    with torch.no_grad():
+        case.args[0].fill_(torch.nan)
+        assert case.native()[0].isnan().all()
+
+
+@every_op
+@pytest.mark.parametrize("form", FORMS[:4])
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
+def test_empty(name, form, steps, batch, device):
+    for seed in range(3):
+        case = make_case(name, seed, steps=steps, batch=batch, form=form)
+        check_against_reference(case, device, torch.float64)
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("steps", "batch", "sizes"), [(70, 1, (20,)), (3, 140, (5,)), (2, 2, (270,)), (24, 13, (9, 40))]
+)
+def test_past_the_block_sizes(name, steps, batch, sizes, device):
+    for seed in range(3):
+        case = make_case(name, seed, steps=steps, batch=batch, sizes=sizes, plain=True)
+        check_against_reference(case, device, torch.float64)
+
+
+@every_op
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_gradcheck(name, seed, device):
+    case = make_case(name, seed, sizes=(3, 4), steps=3, batch=2).to(device, torch.float64)
+
+    def run(*variables):
+        return tuple(case.with_variables(variables).native())
+
+    assert torch.autograd.gradcheck(run, case.variables, fast_mode=True)
+
+
+@every_op
+@pytest.mark.parametrize("seed", range(6))
+def test_padding_is_never_read(name, seed, device):
+    case = make_case(name, seed, form="lengths", steps=5, batch=4).to(device, torch.float64)
+    clean = case.native()
+    clean += case.gradients(clean)
+    input, lengths, batch_first = case.args[0], case.args[3], case.args[7]
+    padding = torch.arange(5, device=device)[:, None] >= lengths
+    padding = padding.T if batch_first else padding
+    input.data[padding] = torch.nan
+    dirty = case.native()
+    dirty += case.gradients(dirty)
+    torch.testing.assert_close(dirty, clean, rtol=0, atol=0)
+    assert not dirty[0][padding].any()
+
+
+@every_op
+@pytest.mark.parametrize("seed", range(4))
+def test_any_subset_of_gradients(name, seed, device):
+    case = make_case(name, seed).to(device, torch.float64)
+    every = case.gradients(case.native())
+    for index, variable in enumerate(case.variables):
+        part = case.with_variables(v if v is variable else v.detach() for v in case.variables)
+        assert_all_close(part.gradients(part.native()), [every[index]], torch.float64)
+
+
+@every_op
+def test_inputs_are_unchanged_and_bits_repeat(name, device):
+    case = make_case(name, 7, steps=9, batch=20, sizes=(48,), plain=True).to(device, torch.float32)
+    before = [variable.clone() for variable in case.variables]
+    runs = [case.native() for _ in range(2)]
+    first, second = (outputs + case.gradients(outputs) for outputs in runs)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(case.variables, before, rtol=0, atol=0)

@@ -1,0 +1,44 @@
+"""Results do not depend on how the work is shared out, or on who else is calling."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cases import OPS, check_against_reference, make_case
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize(("steps", "batch", "size"), [(12, 1, 250), (6, 3, 200), (8, 37, 70)])
+def test_thread_counts(name, threads, steps, batch, size, set_threads):
+    set_threads(threads)
+    sizes = (size // 4,) if name == "svdf" else (size, size + 30)
+    for seed in range(8):
+        case = make_case(name, seed, steps=steps, batch=batch, sizes=sizes, plain=True)
+        check_against_reference(case, "cpu", torch.float64)
+
+
+def test_thread_count_may_change_before_backward(set_threads):
+    case = make_case("lstm", 1, steps=8, batch=30, sizes=(64,)).to("cpu", torch.float64)
+    want = case.gradients(case.native())
+    set_threads(5)
+    outputs = case.native()
+    set_threads(1)
+    torch.testing.assert_close(case.gradients(outputs), want)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_calls_from_several_python_threads(name, device):
+    cases = [
+        make_case(name, seed, steps=20, batch=1 + seed, sizes=(130,), plain=True)
+        for seed in range(6)
+    ]
+    cases = [case.to(device, torch.float64) for case in cases]
+
+    def run(case):
+        outputs = case.native()
+        return outputs + case.gradients(outputs)
+
+    want = [run(case) for case in cases]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(run, cases * 3)), want * 3)

@@ -1,0 +1,116 @@
+"""Takes dense, jagged and packed batches apart for the ops, and puts results back in that form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Lengths = Tensor | Sequence[int]
+
+
+def check_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def jagged_like(values: Tensor, model: Any) -> Tensor:
+    """A jagged tensor that shares the model's offsets, so that the two can be added."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        model.offsets(),
+        model.lengths(),
+        min_seqlen=model._maybe_min_seqlen,
+        max_seqlen=model._maybe_max_seqlen,
+    )
+
+
+class Batch:
+    """`values` and `layout`, which is (lengths, offsets, batch_sizes, reset, batch_first)."""
+
+    __slots__ = ("source", "values", "layout", "jagged", "packed")
+
+    def __init__(
+        self,
+        input: Any,
+        lengths: Lengths | None,
+        reset: Any,
+        batch_first: bool,
+        allow_packed: bool = False,
+    ) -> None:
+        self.source = self.values = input
+        self.packed = allow_packed and isinstance(input, PackedSequence)
+        self.jagged = False
+        offsets = batch_sizes = None
+        if not self.packed:
+            check_tensor(input, "input")
+            self.jagged = input.is_nested
+        if self.packed or self.jagged:
+            if lengths is not None:
+                raise ValueError("lengths must be None: nested and packed input carry their own")
+            if self.packed:
+                self.values, batch_sizes = input.data, input.batch_sizes
+            else:
+                self.values = _jagged_values(input, "input", 3)
+                offsets, lengths = input.offsets(), input.lengths()
+        elif lengths is not None:
+            lengths = _lengths_tensor(lengths, input)
+        if reset is not None:
+            reset = self.companion(reset, "reset", 2)
+        self.layout = (lengths, offsets, batch_sizes, reset, batch_first)
+
+    def companion(self, other: Any, name: str, rank: int) -> Tensor:
+        """The values of a per-step argument, which must come in the same form as the input."""
+        source = self.source
+        if self.packed:
+            if not isinstance(other, PackedSequence):
+                raise TypeError(
+                    f"{name} must be packed, like the input, got {type(other).__name__}"
+                )
+            _check_same(other.batch_sizes, source.batch_sizes, name)
+            _check_same(other.sorted_indices, source.sorted_indices, name)
+            return other.data
+        check_tensor(other, name)
+        if other.is_nested != self.jagged:
+            forms = ("dense", "nested")
+            raise TypeError(
+                f"{name} must be {forms[self.jagged]}, like the input, got {forms[other.is_nested]}"
+            )
+        if not self.jagged:
+            return other
+        values = _jagged_values(other, name, rank)
+        _check_same(other.offsets(), source.offsets(), name)
+        _check_same(other.lengths(), source.lengths(), name)
+        return values
+
+    def wrap(self, values: Tensor) -> Any:
+        if self.packed:
+            return self.source._replace(data=values)
+        return jagged_like(values, self.source) if self.jagged else values
+
+
+def _jagged_values(nested: Any, name: str, rank: int) -> Tensor:
+    if nested.layout != torch.jagged:
+        raise TypeError(f"nested {name} must have layout torch.jagged, got {nested.layout}")
+    if nested.dim() != rank or nested._ragged_idx != 1:
+        expected = "[batch, j, features]" if rank == 3 else "[batch, j]"
+        raise ValueError(f"jagged {name} must have shape {expected}, got {list(nested.shape)}")
+    return nested.values()
+
+
+def _check_same(ours: Tensor | None, inputs: Tensor | None, name: str) -> None:
+    if ours is inputs:
+        return
+    message = f"{name} must have the same sequence lengths and order as the input"
+    if ours is None or inputs is None or ours.shape != inputs.shape:
+        raise ValueError(message)
+    torch._assert_async((ours == inputs).all(), message)
+
+
+def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
+    if isinstance(lengths, Tensor):
+        return lengths.cpu() if input.is_cpu and not lengths.is_cpu else lengths
+    if isinstance(lengths, str) or not hasattr(lengths, "__len__"):
+        raise TypeError(f"lengths must be a tensor or a list of ints, got {type(lengths).__name__}")
+    return torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")

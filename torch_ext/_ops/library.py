@@ -1,0 +1,60 @@
+"""Loads the native libraries: one for this processor, and the CUDA one where it can run."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_FOLDER = Path(__file__).parent.parent
+_BUILD_HELP = "run `pip install .` in the source folder (`pip install -e .` to work there)"
+
+
+def _find(backend: str) -> Path | None:
+    return next(_FOLDER.glob(f"_kernels_{backend}.*so"), None)
+
+
+def _load_cpu() -> str:
+    # The tests use this to put the CUDA kernels, compiled for the host, in the CPU kernels' place.
+    if substitute := os.environ.get("_TORCH_EXT_CPU_LIBRARY"):
+        torch.ops.load_library(substitute)
+        return Path(substitute).stem
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    name = capability if capability in ("avx512", "avx2") else "portable"
+    path = _find(name)
+    if path is None:
+        raise ImportError(f"torch_ext's {name} kernels are not built in {_FOLDER}: {_BUILD_HELP}")
+    torch.ops.load_library(str(path))
+    return name
+
+
+def _load_cuda() -> str | None:
+    """Returns why there are no CUDA kernels, if there are none."""
+    path = _find("cuda")
+    if path is None:
+        return "not built"
+    if torch.version.cuda is None:
+        return "built, but this torch has no CUDA"
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        return f"built, but failed to load ({error.__cause__ or error})"
+    return None
+
+
+INSTRUCTION_SET = _load_cpu()
+CUDA_PROBLEM = _load_cuda()
+RULES = torch.library.Library("torch_ext", "IMPL")
+
+
+def explain_missing_cuda(op_name: str) -> None:
+    """Gives an op a CUDA kernel that says how to get the real one, if that is missing."""
+
+    def refuse(*args: object) -> None:
+        raise RuntimeError(
+            f"torch_ext got a CUDA tensor, but its CUDA kernels are {CUDA_PROBLEM}. With nvcc on "
+            "PATH, rebuild in the source folder: TORCH_EXT_CUDA=1 pip install --no-build-isolation "
+            "--force-reinstall --no-deps ."
+        )
+
+    if CUDA_PROBLEM:
+        RULES.impl(op_name, refuse, "CUDA")

@@ -1,0 +1,135 @@
+"""Registers a sequence op's rules, and sends each call down the cheapest route that is right.
+
+Every sequence op takes (input, weights, states, lengths, offsets, batch_sizes, reset, batch_first,
+*options) and returns [output, *final states]. csrc/ops/sequence_op.h lists its four entry points.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torch_ext._ops import autograd, vmap
+from torch_ext._ops.library import RULES, explain_missing_cuda
+from torch_ext._ops.shapes import Shapes
+
+OptionalTensors = Sequence[Tensor | None]
+
+
+class SequenceOp:
+    def __init__(
+        self,
+        name: str,
+        shapes: Callable[..., Shapes],
+        reference: Callable[..., list[Tensor]],
+        state_batch_dim: int,
+    ) -> None:
+        self.name, self.shapes, self.reference = name, shapes, reference
+        names = (name, f"_{name}_inference", f"_{name}_forward", f"_{name}_backward")
+        ops = [getattr(torch.ops.torch_ext, each).default for each in names]
+        self.public, self.inference, self.forward, self.backward = ops
+        for each in names:
+            explain_missing_cuda(each)
+        for each in names[1:]:
+            RULES.impl(each, torch.library.fallthrough_kernel, "Autograd")
+        RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        for device in ("cpu", "cuda"):
+            torch.library.register_autocast(self.public, device, torch.float32)
+        for op in (self.public, self.inference):
+            torch.library.register_fake(op, lambda *args: self._fake_forward(*args)[:-1])
+            torch.library.register_vmap(op, vmap.as_larger_batch(op, state_batch_dim))
+        for op, fake in ((self.forward, self._fake_forward), (self.backward, _fake_backward)):
+            torch.library.register_fake(op, fake)
+            torch.library.register_vmap(op, vmap.one_by_one(op))
+
+    def __call__(
+        self,
+        input: Tensor,
+        weights: OptionalTensors,
+        states: OptionalTensors,
+        layout: tuple[Any, ...],
+        options: tuple[Any, ...],
+    ) -> Sequence[Tensor]:
+        if torch._C._are_functorch_transforms_active():
+            # torch.func sees through an autograd.Function only from above the dispatcher.
+            input, weights, states = _autocast(input, weights, states)
+            if not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
+                return self.inference(input, weights, states, *layout, *options)
+            return autograd.apply(self, input, weights, states, *layout, *options)
+        if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+            if torch.onnx.is_in_onnx_export():
+                from torch_ext.interop import _onnx_export
+
+                return getattr(_onnx_export, self.name)(input, weights, states, *layout, *options)
+            return self.public(input, weights, states, *layout, *options)
+        if _is_differentiated(input, weights, states):
+            return autograd.apply(self, input, weights, states, *layout, *options)
+        return self.inference(input, weights, states, *layout, *options)
+
+    def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
+        if _is_differentiated(*args[:3]):
+            return autograd.apply(self, *args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.public.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+    def _fake_forward(
+        self,
+        input: Tensor,
+        weights: OptionalTensors,
+        states: OptionalTensors,
+        lengths: Tensor | None,
+        offsets: Tensor | None,
+        batch_sizes: Tensor | None,
+        reset: Tensor | None,
+        batch_first: bool,
+        *options: Any,
+    ) -> list[Tensor]:
+        if batch_sizes is not None:
+            batch, rows = torch.library.get_ctx().new_dynamic_size(), input.shape[0]
+        elif offsets is not None:
+            batch, rows = offsets.shape[0] - 1, input.shape[0]
+        else:
+            batch, rows = input.shape[0 if batch_first else 1], input.shape[0] * input.shape[1]
+        shapes = self.shapes(batch, rows, weights, *options)
+        return [
+            input.new_empty((*input.shape[:-1], shapes.output_width)),
+            *(input.new_empty(shape) for shape in shapes.states),
+            input.new_empty(shapes.saved, dtype=torch.promote_types(input.dtype, torch.float32)),
+        ]
+
+
+def _fake_backward(
+    grads: OptionalTensors,
+    saved: Tensor,
+    wants_input: bool,
+    wants_weights: bool,
+    input: Tensor,
+    weights: OptionalTensors,
+    states: OptionalTensors,
+    *rest: Any,
+) -> list[Tensor]:
+    sources = [*([input] if wants_input else []), *(weights if wants_weights else []), *states]
+    return [source.new_empty(source.shape) for source in sources if source is not None]
+
+
+def _is_differentiated(input: Tensor, weights: OptionalTensors, states: OptionalTensors) -> bool:
+    tensors = (input, *weights, *states)
+    # Forward mode is not supported, but must be refused rather than lose its tangents.
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        return True
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _autocast(input: Tensor, *groups: OptionalTensors) -> Any:
+    """What the public op's autocast rule does."""
+    if not (torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)):
+        return input, *groups
+
+    def widen(t: Tensor | None) -> Tensor | None:
+        return t.float() if t is not None and t.dtype in (torch.float16, torch.bfloat16) else t
+
+    return widen(input), *([widen(t) for t in group] for group in groups)

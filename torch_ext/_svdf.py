@@ -1,0 +1,56 @@
+"""NNAPI's SVDF, for one step or a whole sequence."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torch_ext import _ops
+from torch_ext._activations import ActivationLike, encode_one
+from torch_ext._batch import Batch, Lengths, check_tensor
+
+
+class SVDFOutput(NamedTuple):
+    output: Tensor
+    state: Tensor
+
+
+def svdf(
+    input: Tensor,
+    weights_feature: Tensor,
+    weights_time: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    rank: int = 1,
+    activation: ActivationLike | None = None,
+    sequence_lengths: Lengths | None = None,
+    batch_first: bool = False,
+) -> SVDFOutput:
+    """Projects each step onto F = U * rank filters, then filters each over its last M values.
+
+    Args:
+        input: one step [B, I], or a sequence: [T, B, I], [B, T, I] with `batch_first`, or
+            jagged [B, j, I].
+        weights_feature: [F, I]; a unit's filters are adjacent.
+        weights_time: [F, M]; the last column weighs the current step.
+        bias: [U].
+        state: [B, F * M] in NNAPI's layout, as an earlier call returned it; zeros by default.
+        sequence_lengths: B lengths. Steps past a length are never read and give zeros.
+
+    Returns:
+        The output in the input's form, with U features, and the next state.
+    """
+    check_tensor(input, "input")
+    check_tensor(weights_feature, "weights_feature")
+    check_tensor(weights_time, "weights_time")
+    for optional, name in ((bias, "bias"), (state, "state")):
+        if optional is not None:
+            check_tensor(optional, name)
+    one_step = input.dim() == 2 and not input.is_nested
+    if one_step:
+        input, batch_first = input.unsqueeze(0), False
+    batch = Batch(input, sequence_lengths, None, batch_first)
+    options = (rank, None if activation is None else encode_one(activation))
+    weights = [weights_feature, weights_time, bias]
+    output, state = _ops.svdf(batch.values, weights, [state], batch.layout, options)
+    return SVDFOutput(output.squeeze(0) if one_step else batch.wrap(output), state)

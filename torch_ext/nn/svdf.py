@@ -1,0 +1,99 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torch_ext import _ops
+from torch_ext._activations import ActivationLike, encode_one
+from torch_ext._batch import Batch, Lengths, check_tensor
+from torch_ext.nn._checks import checked_size
+
+
+class SVDF(torch.nn.Module):
+    """`torch_ext.svdf` as a layer, with parameters `weights_feature`, `weights_time` and `bias`.
+
+    Its state is [B, units * rank * memory_size], and has no batch dim for an unbatched input.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        memory_size: int,
+        rank: int = 1,
+        bias: bool = True,
+        activation: ActivationLike | None = "relu",
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_size = checked_size(input_size, "input_size")
+        self.units = checked_size(units, "units")
+        self.memory_size = checked_size(memory_size, "memory_size")
+        self.rank = checked_size(rank, "rank")
+        self.activation = activation
+        self.batch_first = bool(batch_first)
+        self._options()
+
+        def parameter(*shape: int) -> Parameter:
+            return Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weights_feature = parameter(units * rank, input_size)
+        self.weights_time = parameter(units * rank, memory_size)
+        self.register_parameter("bias", parameter(units) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each stage keeps the variance of its input, so that deep stacks train."""
+        feature_bound = math.sqrt(3 / self.input_size)
+        time_bound = math.sqrt(3 / (self.memory_size * self.rank))
+        torch.nn.init.uniform_(self.weights_feature, -feature_bound, feature_bound)
+        torch.nn.init.uniform_(self.weights_time, -time_bound, time_bound)
+        if isinstance(self.bias, Tensor):
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(
+        self, input: Any, state: Tensor | None = None, *, lengths: Lengths | None = None
+    ) -> tuple[Any, Tensor]:
+        """Runs a dense, jagged or packed batch of sequences, or one sequence [T, I]."""
+        if state is not None:
+            check_tensor(state, "state")
+        if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
+            state = None if state is None else state.unsqueeze(0)
+            output, state = self._run(Batch(input.unsqueeze(0), lengths, None, True), state)
+            return output.squeeze(0), state.squeeze(0)
+        batch = Batch(input, lengths, None, self.batch_first, True)
+        reorders = batch.packed and input.sorted_indices is not None
+        if reorders and state is not None:
+            if state.shape[:1] != input.sorted_indices.shape:
+                rows = len(input.sorted_indices)
+                raise RuntimeError(f"state must have {rows} rows, got shape {list(state.shape)}")
+            state = state.index_select(0, input.sorted_indices)
+        output, state = self._run(batch, state)
+        return output, state.index_select(0, input.unsorted_indices) if reorders else state
+
+    def step(self, frame: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Runs one frame [B, I]; returns [B, units] and the next state."""
+        check_tensor(frame, "frame")
+        if frame.dim() != 2 or frame.is_nested:
+            raise ValueError(f"frame must be dense, of shape [B, I], got {frame.dim()} dims")
+        output, state = self._run(Batch(frame.unsqueeze(0), None, None, False), state)
+        return output.squeeze(0), state
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.input_size}, {self.units}, memory_size={self.memory_size}, rank={self.rank}, "
+            f"bias={self.bias is not None}, activation={self.activation!r}, "
+            f"batch_first={self.batch_first}"
+        )
+
+    def _options(self) -> tuple[Any, ...]:
+        return self.rank, None if self.activation is None else encode_one(self.activation)
+
+    def _run(self, batch: Batch, state: Tensor | None) -> tuple[Any, Tensor]:
+        weights: list[Any] = [self.weights_feature, self.weights_time, self.bias]
+        output, state = _ops.svdf(batch.values, weights, [state], batch.layout, self._options())
+        return batch.wrap(output), state

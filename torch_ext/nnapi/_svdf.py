@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torch_ext import _svdf
+from torch_ext.nnapi._operands import Operands
+
+_NAMES = ("input", "weights_feature", "weights_time", "bias", "state_in", "rank", "activation")
+
+
+def svdf(operands: Sequence[Any]) -> list[Tensor]:
+    """One step of NNAPI's SVDF on its 7 operands. Returns [state_out, output]."""
+    checked = Operands(operands, _NAMES, input_rank=2)
+    batch, features = checked.input.shape
+    feature = checked.tensor(1, None, features)
+    time = checked.tensor(2, feature.shape[0], None)
+    filters, memory = time.shape
+    rank = checked.integer(5)
+    if rank < 1 or filters % rank:
+        checked.refuse(5, f"must be positive and divide the {filters} filters, got {rank}")
+    output, state = _svdf.svdf(
+        checked.input,
+        feature,
+        time,
+        checked.optional(3, filters // rank),
+        checked.tensor(4, batch, filters * memory),
+        rank=rank,
+        activation=checked.activation(6),
+    )
+    return [state, output]
