@@ -2,10 +2,13 @@
 
 from torch_ext import nn, nnapi
 from torch_ext._activations import Activation
+from torch_ext._broadcast import broadcast_shape, broadcast_to
 from torch_ext._convert import convert
 from torch_ext._gru import GRUOutput, gru
 from torch_ext._lstm import LSTMOutput, LSTMWeights, lstm
+from torch_ext._mask import nested_tensor_from_tensor_mask
 from torch_ext._svdf import SVDFOutput, svdf
+from torch_ext._unmask import to_tensor_mask, unmask
 
 __all__ = [
     "Activation",
@@ -13,10 +16,15 @@ __all__ = [
     "LSTMOutput",
     "LSTMWeights",
     "SVDFOutput",
+    "broadcast_shape",
+    "broadcast_to",
     "convert",
     "gru",
     "lstm",
+    "nested_tensor_from_tensor_mask",
     "nn",
     "nnapi",
     "svdf",
+    "to_tensor_mask",
+    "unmask",
 ]

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "cells/activation.h"
+#include "core/summands.h"
 
 namespace torch_ext {
 
@@ -47,6 +48,13 @@ struct Reduction {
   int weight, first, count, from;
   int factor = kNone;
   int twin = kNone;  // a second weight with the same gradient
+
+  template <class T>
+  Summands<T> summands(const T* gradients, int64_t gradient_stride, const T* records,
+                       int64_t record_stride) const {
+    return {gradients + from, gradient_stride, factor == kNone ? nullptr : records + factor,
+            record_stride};
+  }
 
   // Where the sums go. The first is null only when neither weight is present.
   template <class T>

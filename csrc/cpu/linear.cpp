@@ -1,6 +1,6 @@
 #include "cpu/linear.h"
 
-#include "cpu/threads.h"
+#include "cpu/sums.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -110,53 +110,10 @@ void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const 
   }
 }
 
-template <class T>
-void parallel_sum(int64_t count, int threads, int64_t width, T* total,
-                  const std::function<void(Range, T*)>& add) {
-  const int64_t parts = greater(1, lesser(threads, count)), stride = round_up(width, 32);
-  const runtime::Buffer<T> others((parts - 1) * stride);
-  parallel(parts, [&](int64_t part) {
-    T* sums = part == 0 ? total : others.data() + (part - 1) * stride;
-    zero(sums, {0, width});
-    add(split(count, part, parts), sums);
-  });
-  for (int64_t part = 1; part < parts; ++part) {
-    const T* sums = others.data() + (part - 1) * stride;
-    each_vector<T>({0, width}, [&](auto at) { at.store(total, at.load(total) + at.load(sums)); });
-  }
-}
-
-template <class T>
-void column_sums(int64_t rows, int64_t width, const T* values, int64_t value_stride,
-                 const T* factors, int64_t factor_stride, T* sums) {
-  // Summing in three levels keeps the rounding error of long batches small.
-  constexpr int64_t kInner = 8, kOuter = 256;
-  const int threads = threads_for(double(rows) * width * sizeof(T), kByteGrain);
-  parallel_sum<T>(rows, threads, width, sums, [&](Range range, T* total) {
-    std::vector<T> partial(width);
-    for (int64_t first = range.begin; first < range.end; first += kInner) {
-      const int64_t last = lesser(first + kInner, range.end);
-      const bool flush = last == range.end || (last - range.begin) % kOuter == 0;
-      each_vector<T>({0, width}, [&](auto at) TE_LAMBDA {
-        Vec<T> sum{};
-        for (int64_t row = first; row < last; ++row) {
-          const Vec<T> value = at.load(values + row * value_stride);
-          sum += factors ? value * at.load(factors + row * factor_stride) : value;
-        }
-        sum += at.load(partial.data());
-        if (flush) at.store(total, at.load(total) + sum);
-        at.store(partial.data(), flush ? Vec<T>{} : sum);
-      });
-    }
-  });
-}
-
 #define TE_INSTANTIATE(T)                                                                        \
   template void apply_weight(int64_t, const Tall<const T>&, const T*, const Tall<T>&);           \
   template void apply_transposed(int64_t, const Tall<const T>&, const T*, const Tall<T>&, bool); \
-  template void weight_gradient(int64_t, const Tall<const T>&, const Tall<const T>&, T*);        \
-  template void parallel_sum(int64_t, int, int64_t, T*, const std::function<void(Range, T*)>&);  \
-  template void column_sums(int64_t, int64_t, const T*, int64_t, const T*, int64_t, T*);
+  template void weight_gradient(int64_t, const Tall<const T>&, const Tall<const T>&, T*);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
 

@@ -31,15 +31,4 @@ template <class T>
 void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in,
                      T* d_weight);
 
-// Sums `width` numbers over [0, count): add(range, sums) adds one range's terms to zeroed sums.
-// The ranges' results are combined in a fixed order.
-template <class T>
-void parallel_sum(int64_t count, int threads, int64_t width, T* total,
-                  const std::function<void(Range, T*)>& add);
-
-// sums = the column sums of values, times factors where those are not null.
-template <class T>
-void column_sums(int64_t rows, int64_t width, const T* values, int64_t value_stride,
-                 const T* factors, int64_t factor_stride, T* sums);
-
 }  // namespace torch_ext::cpu

@@ -6,6 +6,7 @@
 #include "cpu/linear.h"
 #include "cpu/padding.h"
 #include "cpu/slice.h"
+#include "cpu/sums.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -190,9 +191,9 @@ void weight_gradients(const Recurrence<Cell>& call, const Schedule& schedule,
   for (const Reduction& reduction : plan.reductions) {
     const auto [first, second] = reduction.destinations(d_weights);
     if (!first) continue;
-    column_sums<T>(
-        rows, reduction.count, gradients.row(direction, 0) + reduction.from, gradients.stride(),
-        reduction.factor == kNone ? nullptr : records + reduction.factor, plan.record_width, first);
+    parallel_column_sums(reduction.summands(gradients.row(direction, 0), gradients.stride(),
+                                            records, plan.record_width),
+                         rows, reduction.count, first);
     if (second) std::copy_n(first, reduction.count, second);
   }
 }

@@ -10,6 +10,7 @@
 #include "cpu/linear.h"
 #include "cpu/padding.h"
 #include "cpu/simd_math.h"
+#include "cpu/sums.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -266,7 +267,7 @@ void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layo
                   layout.steps(call.input, call.input_size), reordered.data());
   layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
   if (io.d_bias) {
-    column_sums<T>(layout.positions(), call.units, d_sums, call.units, nullptr, 0, io.d_bias);
+    parallel_column_sums<T>({d_sums, call.units}, layout.positions(), call.units, io.d_bias);
   }
 }
 

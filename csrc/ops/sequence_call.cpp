@@ -41,7 +41,7 @@ void SequenceCall::describe_jagged() {
   const Shape shape = arguments.input.sizes();
   TE_CHECK(shape.size() == 2, "jagged input must have values of shape [rows, features], got ",
            describe(shape));
-  const Tensor offsets = indices(*arguments.offsets, "offsets");
+  const Tensor offsets = as_indices(*arguments.offsets, "offsets");
   TE_CHECK(offsets.numel() > 0,
            "offsets must hold one more entry than there are sequences, got none");
   batch_.size = offsets.numel() - 1;
@@ -64,7 +64,7 @@ void SequenceCall::describe_packed() {
   TE_CHECK(!arguments.lengths && !arguments.offsets,
            "packed input carries its own lengths: lengths and offsets must be None");
   TE_CHECK(arguments.batch_sizes->is_cpu(), "batch_sizes must be on the CPU");
-  const Tensor counts = indices(*arguments.batch_sizes, "batch_sizes");
+  const Tensor counts = as_indices(*arguments.batch_sizes, "batch_sizes");
   const int64_t* sizes = read<int64_t>(counts);
   batch_.steps = counts.numel();
   batch_.size = batch_.steps ? sizes[0] : 0;
@@ -88,7 +88,7 @@ void SequenceCall::describe_packed() {
 }
 
 void SequenceCall::take_lengths() {
-  const Tensor lengths = indices(*arguments.lengths, "lengths");
+  const Tensor lengths = as_indices(*arguments.lengths, "lengths");
   TE_CHECK(lengths.numel() == batch_.size, "lengths must have one entry for each of the ",
            batch_.size, " sequences, got ", lengths.numel());
   if (device::on_host(lengths)) {
@@ -101,14 +101,6 @@ void SequenceCall::take_lengths() {
     }
   }
   batch_.lengths = on_device(lengths, "lengths");
-}
-
-Tensor SequenceCall::indices(const Tensor& tensor, const char* name) const {
-  TE_CHECK(is_integer(tensor.scalar_type()), name, " must have an integer dtype, got ",
-           describe(tensor.scalar_type()));
-  TE_CHECK(tensor.dim() == 1, name, " must be one-dimensional, got shape ",
-           describe(tensor.sizes()));
-  return as_contiguous(as_dtype(tensor, ScalarType::Long));
 }
 
 const int64_t* SequenceCall::on_device(const Tensor& indices, const char* name) {

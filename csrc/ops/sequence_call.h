@@ -108,7 +108,7 @@ class SequenceCall {
   void describe_jagged();
   void describe_packed();
   void take_lengths();
-  Tensor indices(const Tensor& tensor, const char* name) const;
+
   const int64_t* on_device(const Tensor& indices, const char* name);
   Tensor widened(const Tensor& tensor, Name name, Shape shape, const char* meaning) const;
   const Tensor& checked_saved(Shape shape);

@@ -1,8 +1,6 @@
 // Makes the ops of a sequence operator from one function, void run(SequenceCall&, options...):
-//   NAME             differentiable through the rules in torch_ext/_ops
-//   _NAME_inference  the same kernel with no Python around it, for short calls
-//   _NAME_forward    also returns what backward needs
-//   _NAME_backward
+// NAME and _NAME_inference, _NAME_forward, which also returns what backward needs, and
+// _NAME_backward.
 #pragma once
 
 #include "ops/registry.h"
@@ -39,8 +37,7 @@ struct SequenceOp<kRun> {
         "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, "
         "Tensor? batch_sizes, Tensor? reset, bool batch_first, " +
         options + ") -> Tensor[]";
-    register_op(name, "(" + shared, TORCH_BOX(&forward<false>));
-    register_op("_" + name + "_inference", "(" + shared, TORCH_BOX(&forward<false>));
+    register_with_inference(name, "(" + shared, TORCH_BOX(&forward<false>));
     register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(&forward<true>));
     return register_op(
         "_" + name + "_backward",

@@ -32,6 +32,15 @@ std::int32_t device_type(const Tensor& tensor) {
   return type;
 }
 
+bool is_integer(ScalarType dtype) {
+  using S = ScalarType;
+  for (S candidate :
+       {S::Long, S::Int, S::Short, S::Char, S::Byte, S::UInt16, S::UInt32, S::UInt64}) {
+    if (dtype == candidate) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string describe(Shape shape) {
@@ -61,15 +70,6 @@ std::string describe(ScalarType dtype) {
   }
 }
 
-bool is_integer(ScalarType dtype) {
-  using S = ScalarType;
-  for (S candidate :
-       {S::Long, S::Int, S::Short, S::Char, S::Byte, S::UInt16, S::UInt32, S::UInt64}) {
-    if (dtype == candidate) return true;
-  }
-  return false;
-}
-
 ScalarType arithmetic_dtype(ScalarType dtype, const char* name) {
   if (dtype == ScalarType::Half || dtype == ScalarType::BFloat16) return ScalarType::Float;
   TE_CHECK(dtype == ScalarType::Float || dtype == ScalarType::Double, name,
@@ -89,9 +89,11 @@ Tensor empty(Shape shape, ScalarType dtype) {
              describe(shape), " has too many elements");
   }
   namespace abi = torch::stable::detail;
+  const auto code = abi::to<std::int32_t>(abi::from(dtype));
+  TE_CHECK(!__builtin_mul_overflow(stride, int64_t(aoti_torch_dtype_element_size(code)), &stride),
+           "a tensor of shape ", describe(shape), " needs more bytes than 64 bits can count");
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides,
-                               abi::to<std::int32_t>(abi::from(dtype)), device::type(),
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides, code, device::type(),
                                device::current_index(), &handle) != AOTI_TORCH_SUCCESS) {
     fail("out of memory: cannot allocate ", describe(shape), " elements of ", describe(dtype));
   }
@@ -106,6 +108,14 @@ Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
 
 Tensor as_contiguous(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+Tensor as_indices(const Tensor& tensor, const char* name) {
+  TE_CHECK(is_integer(tensor.scalar_type()), name, " must have an integer dtype, got ",
+           describe(tensor.scalar_type()));
+  TE_CHECK(tensor.dim() == 1, name, " must be one-dimensional, got shape ",
+           describe(tensor.sizes()));
+  return as_contiguous(as_dtype(tensor, ScalarType::Long));
 }
 
 std::shared_ptr<void> enter_device(const Tensor& tensor, const char* name) {

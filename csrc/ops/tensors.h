@@ -22,8 +22,6 @@ using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 std::string describe(Shape shape);
 std::string describe(ScalarType dtype);
 
-bool is_integer(ScalarType dtype);
-
 // The dtype that arithmetic on `dtype` runs in. Refuses all but the four float types.
 ScalarType arithmetic_dtype(ScalarType dtype, const char* name);
 
@@ -38,6 +36,9 @@ Tensor empty(Shape shape, ScalarType dtype);
 // These return the tensor itself when it needs no change.
 Tensor as_dtype(const Tensor& tensor, ScalarType dtype);
 Tensor as_contiguous(const Tensor& tensor);
+
+// A one-dimensional tensor of any integer dtype, as contiguous int64.
+Tensor as_indices(const Tensor& tensor, const char* name);
 
 // Checks that the tensor is on this library's kind of device, and makes that device current.
 [[nodiscard]] std::shared_ptr<void> enter_device(const Tensor& tensor, const char* name);

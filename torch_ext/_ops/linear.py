@@ -1,0 +1,126 @@
+"""The masking and broadcasting ops. Each is linear in its first argument, and its gradient is
+another of them, so they differentiate to any order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torch_ext._ops.library import RULES, explain_missing_cuda
+
+
+class LinearOp:
+    """adjoint(grad, the first argument's shape, *the other arguments) gives the gradient."""
+
+    def __init__(
+        self,
+        name: str,
+        fake: Callable[..., Tensor],
+        adjoint: Callable[..., Tensor],
+        mapped: Callable[..., Tensor],
+    ) -> None:
+        self.adjoint, self.mapped = adjoint, mapped
+        self.public = getattr(torch.ops.torch_ext, name).default
+        self.inference = getattr(torch.ops.torch_ext, f"_{name}_inference").default
+        RULES.impl(self.inference, torch.library.fallthrough_kernel, "Autograd")
+        RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        for op in (self.public, self.inference):
+            explain_missing_cuda(op.name())
+            torch.library.register_fake(op, fake)
+            torch.library.register_vmap(op, self._vmap_rule)
+
+    def __call__(self, input: Tensor, *rest: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.public(input, *rest)
+        if _is_differentiated(input) or torch._C._are_functorch_transforms_active():
+            return _Linear.apply(self, input, *rest)
+        return self.inference(input, *rest)
+
+    def _autograd_kernel(self, keys: Any, input: Tensor, *rest: Any) -> Tensor:
+        if _is_differentiated(input):
+            return _Linear.apply(self, input, *rest)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.public.redispatch(keys & torch._C._after_autograd_keyset, input, *rest)
+
+    def _vmap_rule(self, info: Any, dims: Any, input: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        if any(isinstance(dim, int) for dim in dims[1:]):
+            raise ValueError("vmap cannot map over a mask, offsets or padding, only over the data")
+        return self.mapped(input.movedim(dims[0], 0), *rest), 0
+
+
+def _is_differentiated(input: Tensor) -> bool:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(input).tangent is not None:
+        return True
+    return input.requires_grad and torch.is_grad_enabled()
+
+
+class _Linear(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(op: LinearOp, *args: Any) -> Tensor:
+        return op.inference(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, input, *rest = inputs
+        ctx.shape = input.shape
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in rest]
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in rest))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        rest = [constant if tensor is None else tensor for tensor, constant in pairs]
+        return None, ctx.op.adjoint(grad, ctx.shape, *rest), *[None] * len(rest)
+
+
+def _fake_resize(input: Tensor, shape: Any) -> Tensor:
+    return input.new_empty(shape)
+
+
+def _sum_to_shape(grad: Tensor, shape: Any, _: Any) -> Tensor:
+    if not grad.is_complex():
+        return sum_to(grad, list(shape))
+    return torch.view_as_complex(sum_to(torch.view_as_real(grad.resolve_conj()), [*shape, 2]))
+
+
+def _mapped_broadcast(input: Tensor, shape: Any) -> Tensor:
+    count, *own = input.shape
+    return broadcast_to(input.reshape(count, *[1] * (len(shape) - len(own)), *own), [count, *shape])
+
+
+def _mapped_sum(input: Tensor, shape: Any) -> Tensor:
+    count, *own = input.shape
+    return sum_to(input, [count, *[1] * (len(own) - len(shape)), *shape]).view(count, *shape)
+
+
+broadcast_to: LinearOp = LinearOp("broadcast_to", _fake_resize, _sum_to_shape, _mapped_broadcast)
+sum_to: LinearOp = LinearOp(
+    "sum_to", _fake_resize, lambda grad, shape, _: broadcast_to(grad, list(shape)), _mapped_sum
+)
+# Under vmap the mapped dim travels as one more feature dim.
+mask_pack: LinearOp = LinearOp(
+    "mask_pack",
+    lambda input, mask, offsets, lengths, rows: input.new_empty((rows, *input.shape[2:])),
+    lambda grad, shape, *rest: mask_unpack(grad, *rest[:3], None),
+    lambda input, *rest: mask_pack(input.movedim(0, -1), *rest).movedim(-1, 0),
+)
+mask_unpack: LinearOp = LinearOp(
+    "mask_unpack",
+    lambda values, mask, *_: values.new_empty((*mask.shape, *values.shape[1:])),
+    lambda grad, shape, *rest: mask_pack(grad, *rest[:3], shape[0]),
+    lambda values, *rest: mask_unpack(values.movedim(0, -1), *rest).movedim(-1, 0),
+)
+
+# Gives the offsets, and an empty tensor of shape [total, shortest, longest, 0].
+mask_offsets = torch.ops.torch_ext.mask_offsets.default
+explain_missing_cuda("mask_offsets")
+
+
+@torch.library.register_fake(mask_offsets)
+def _fake_mask_offsets(mask: Tensor) -> list[Tensor]:
+    counts = [torch.library.get_ctx().new_dynamic_size() for _ in range(3)]
+    return [mask.new_empty(mask.shape[0] + 1, dtype=torch.int64), mask.new_empty((*counts, 0))]
