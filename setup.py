@@ -25,6 +25,8 @@ CXX_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}"]
 CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
 OPS_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{TORCH / 'include'}"]
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+NVCC_FLAGS = ["-std=c++17", "-O3", f"-I{CSRC}", "--extended-lambda", "-Xptxas=-v"]
+NVCC_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
@@ -88,8 +90,7 @@ class BuildLibraries(build_ext):
     def build_cuda(self, target: Path) -> None:
         # nvcc links too: it knows where its toolkit is, and its runtime is static.
         nvcc = [str(find_nvcc()), *architecture_flags()]
-        command = [*nvcc, "-std=c++17", "-O3", f"-I{CSRC}", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-        kernels = self.compile([*command, "-Xptxas=-v"], sorted(CSRC.glob("cuda/*.cu")), "cuda")
+        kernels = self.compile(nvcc + NVCC_FLAGS, sorted(CSRC.glob("cuda/*.cu")), "cuda")
         link = [*nvcc, "-shared", *kernels, *self.ops("cuda"), f"-L{TORCH / 'lib'}"]
         subprocess.run([*link, "-ltorch_cpu", "-ltorch_cuda", "-o", target], check=True)
 

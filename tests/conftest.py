@@ -1,10 +1,19 @@
 import pytest
 import torch
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+from torch_ext._ops import library
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.cuda])])
+def pytest_report_header():
+    return f"torch_ext CPU kernels: {library.INSTRUCTION_SET}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
 

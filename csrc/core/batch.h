@@ -19,6 +19,7 @@ struct Batch {
   const int64_t* lengths = nullptr;
   const int64_t* offsets = nullptr;       // jagged: where each sequence starts, and the end
   const int64_t* step_offsets = nullptr;  // packed: where each step starts
+  bool batch_first = false;               // the order of a dense batch's rows in fresh results
 
   TE_INLINE bool dense() const { return !offsets && !step_offsets; }
   TE_INLINE bool full() const { return !lengths && !offsets; }

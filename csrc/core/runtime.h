@@ -32,7 +32,7 @@ struct Matrix {
   const T* data;
   int64_t rows, columns, row_stride, column_stride = 1;
 
-  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  TE_INLINE Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
 };
 
 // out = a b, or out += a b, on the current stream.

@@ -328,7 +328,7 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
     cpu::apply_transposed(layout.live_rows(), layout.template features<const T>(d_history.data()),
                           weights.features, layout.steps(io.d_input, call.input_size), false);
   }
-  if (io.d_feature_weights) {
+  if (io.d_time_weights) {
     cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data());
   }
 }

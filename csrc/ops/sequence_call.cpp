@@ -35,6 +35,7 @@ void SequenceCall::describe_dense() {
   batch_.steps = shape[arguments.batch_first];
   batch_.size = shape[!arguments.batch_first];
   batch_.rows = batch_.steps * batch_.size;
+  batch_.batch_first = arguments.batch_first;
 }
 
 void SequenceCall::describe_jagged() {

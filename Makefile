@@ -1,0 +1,72 @@
+# Every target sets up what it needs in .venv. To use an environment you already have, offline:
+#   make test PYTHON=python
+VENV := .venv
+PYTHON ?= $(VENV)/bin/python
+export PYTHONPATH := $(CURDIR)
+
+# $(call needs,EXTRA) is a stamp that installs an extra of pyproject.toml, if .venv is in use.
+needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/installed-$(1))
+SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: build demo test lint bench gpu cuda-check sanitize sanitize-address sanitize-thread
+
+build: $(call needs,test)
+	$(PYTHON) setup.py -q build_ext --inplace
+
+demo: build
+	$(PYTHON) examples/restore_spaces.py $(ARGS)
+
+test: $(call needs,dev) build
+	$(PYTHON) -m pytest -q $(ARGS)
+
+lint: $(call needs,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	PATH="$(dir $(PYTHON)):$$PATH" clang-format --dry-run -Werror $(SOURCES)
+
+bench: $(call needs,bench) $(call needs,openvino) build
+	$(PYTHON) -m benchmarks.cpu $(ARGS)
+
+# Compiles the CUDA library, loads it and reads the compiler's report. It needs no GPU.
+cuda-check: export TORCH_EXT_CUDA := 1
+cuda-check: $(call needs,test)
+	$(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -m torch_ext | grep 'CUDA kernels *loaded'
+	grep -h 'spill stores' build/temp*/cuda/*.log > build/spills.txt
+	! grep -v ' 0 bytes spill stores, 0 bytes spill loads' build/spills.txt
+
+gpu: cuda-check
+	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# The CUDA kernels, compiled for the host, under a sanitizer.
+sanitize: sanitize-address sanitize-thread
+sanitize-address: RUNTIME := libasan.so
+sanitize-thread: RUNTIME := libtsan.so
+sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
+	$(MAKE) -s -C tests/cuda_host PYTHON=$(shell $(PYTHON) -c 'import sys; print(sys.executable)') SANITIZER=$*
+	for driver in auto stepwise; do \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
+	  OMP_NUM_THREADS=1 TORCH_EXT_CUDA_DRIVER=$$driver \
+	  _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
+	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda' tests/test_*_kernels.py $(ARGS) || exit 1; \
+	done
+
+$(VENV)/installed-base: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install -q 'setuptools>=77' 'torch>=2.10' numpy
+	touch $@
+
+# Without its dependencies, one of which is a telemetry client.
+$(VENV)/installed-openvino: $(VENV)/installed-base
+	$(VENV)/bin/pip install -q --no-deps openvino
+	touch $@
+
+# pip would build the kernels a second time to install '.[EXTRA]', so it only gets the list.
+$(VENV)/installed-%: $(VENV)/installed-base
+	$(PYTHON) setup.py -q egg_info
+	sed -n '/^\[$*\]/,/^$$/p' torch_ext.egg-info/requires.txt | tail -n +2 > $@.txt
+	$(VENV)/bin/pip install -q -r $@.txt
+	touch $@

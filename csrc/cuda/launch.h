@@ -1,0 +1,105 @@
+// Launching kernels on PyTorch's current stream. A kernel is any object with a __device__ call
+// operator, and every block has kThreads threads.
+#pragma once
+
+#include <assert.h>
+#include <cuda_runtime.h>
+
+#include "core/runtime.h"
+
+#define TE_DEVICE __device__ __forceinline__
+
+namespace torch_ext::cuda {
+
+constexpr int kThreads = 256, kWarp = 32;
+
+// Shared memory starts with a slot per warp, which cuda/block.h uses; the rest is the kernel's.
+constexpr int64_t kReservedShared = kThreads / kWarp * 8;
+extern __shared__ __align__(16) char shared_bytes[];
+
+template <class T>
+TE_DEVICE T* shared_memory() {
+  return reinterpret_cast<T*>(shared_bytes + kReservedShared);
+}
+
+inline void check(cudaError_t status) {
+  TE_CHECK(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream() { return static_cast<cudaStream_t>(runtime::current_stream()); }
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+inline int processors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+inline int64_t shared_limit() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kReservedShared;
+}
+
+// __grid_constant__ lets a kernel index its arguments without a private copy of them, and asking
+// for only one resident block stops the compiler from spilling registers to fit more.
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1) run(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+template <class Kernel>
+void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel) {
+  constexpr int64_t kSharedWithoutAsking = 48 << 10;
+  if (blocks_x == 0) return;
+  TE_CHECK(blocks_x <= INT32_MAX, "a CUDA launch holds fewer than 2**31 blocks, got ", blocks_x);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks_x, blocks_y);
+  config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = kReservedShared + shared;
+  config.stream = stream();
+  if (config.dynamicSmemBytes > kSharedWithoutAsking) {
+    // Always the maximum, so that concurrent callers cannot lower it for each other.
+    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kReservedShared + shared_limit()));
+  }
+  check(cudaLaunchKernelEx(&config, run<Kernel>, kernel));
+}
+
+template <class Body>
+struct EachCell {
+  int64_t rows, columns;
+  Body body;
+
+  TE_DEVICE void operator()() const {
+    const int64_t stride = int64_t(gridDim.x) * kThreads;
+    for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < rows * columns;
+         i += stride) {
+      body(i / columns, i % columns);
+    }
+  }
+};
+
+// Calls body(row, column) on a whole matrix. Neighbouring threads get neighbouring columns.
+template <class Body>
+void each_cell(int64_t rows, int64_t columns, const Body& body) {
+  constexpr int kBlocksPerProcessor = 32;
+  launch(lesser(ceil_div(rows * columns, kThreads), kBlocksPerProcessor * processors()), 1, 0,
+         EachCell<Body>{rows, columns, body});
+}
+
+template <class T>
+void zero(T* data, int64_t count) {
+  if (count > 0) check(cudaMemsetAsync(data, 0, count * sizeof(T), stream()));
+}
+
+// Waits for the stream, so no call that a CUDA graph may capture comes here.
+template <class T>
+T read_back(const T* value) {
+  T result;
+  check(cudaMemcpyAsync(&result, value, sizeof(T), cudaMemcpyDeviceToHost, stream()));
+  check(cudaStreamSynchronize(stream()));
+  return result;
+}
+
+}  // namespace torch_ext::cuda

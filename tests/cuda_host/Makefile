@@ -1,0 +1,36 @@
+# Builds the CUDA sources for the host, into a library that replaces the CPU kernels.
+#   make -C tests/cuda_host PYTHON=... [SANITIZER=address|thread]
+PYTHON ?= python3
+SANITIZER ?= none
+CSRC := ../../csrc
+BUILD := ../../build/cuda_host
+TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+
+FLAGS := -std=c++20 -O1 -fPIC -fvisibility=hidden -MMD -MP -I. -I$(CSRC)
+TORCH_FLAGS := -DTORCH_TARGET_VERSION=0x020a000000000000 -I$(TORCH)/include
+ifneq ($(SANITIZER),none)
+SANITIZE := -g -fsanitize=$(SANITIZER)
+endif
+# A misaligned access is a fault on a device.
+KERNEL_FLAGS := $(SANITIZE) -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing
+
+OPS := $(filter-out %/device_cuda.cpp,$(wildcard $(CSRC)/ops/*.cpp))
+OBJECTS := $(BUILD)/device.o $(OPS:$(CSRC)/ops/%.cpp=$(BUILD)/ops/%.o)
+OBJECTS += $(patsubst $(CSRC)/cuda/%.cu,$(BUILD)/$(SANITIZER)/%.o,$(wildcard $(CSRC)/cuda/*.cu))
+
+$(BUILD)/$(SANITIZER)/cuda_host.so: $(OBJECTS)
+	$(CXX) -shared $(SANITIZE) $^ -L$(TORCH)/lib -ltorch_cpu -o $@
+
+$(BUILD)/$(SANITIZER)/%.o: $(CSRC)/cuda/%.cu
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(KERNEL_FLAGS) -x c++ -c $< -o $@
+
+$(BUILD)/ops/%.o: $(CSRC)/ops/%.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -O0 $(TORCH_FLAGS) -c $< -o $@
+
+$(BUILD)/device.o: device.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(TORCH_FLAGS) -fcf-protection=none -c $< -o $@
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,99 @@
+// Stands in for CUDA's header, so that the sources in csrc/cuda compile for the host. device.cpp
+// runs each CUDA thread as a fiber, with real barriers, shuffles and shared memory.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+using cudaStream_t = struct Stream*;
+using cudaError_t = const char*;  // the message
+constexpr cudaError_t cudaSuccess = nullptr;
+
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+namespace cuda_host {
+
+struct Indices {
+  dim3 thread, block;
+};
+const Indices& indices();
+
+void barrier(int line);
+std::uint64_t exchange(std::uint64_t bits, unsigned lane);
+void trip(const char* condition);
+cudaError_t allow_shared(const void* kernel, size_t bytes);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, size_t argument_bytes,
+                   const std::function<void()>& body);
+
+template <class T>
+T from_lane(T value, unsigned lane) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = exchange(bits, lane);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+}  // namespace cuda_host
+
+#define threadIdx cuda_host::indices().thread
+#define blockIdx cuda_host::indices().block
+extern dim3 gridDim;  // no macro, since it also names a field above
+#define __syncthreads() cuda_host::barrier(__LINE__)
+
+// The kernel goes on after a failed assert, as its other threads would on a device.
+#undef assert
+#define assert(condition) ((condition) ? void() : cuda_host::trip(#condition))
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  return cuda_host::from_lane(value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return cuda_host::from_lane(value, lane < distance ? lane : lane - distance);
+}
+
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+
+template <class Argument>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, int bytes) {
+  return cuda_host::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class Argument>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
+                               const Argument& argument) {
+  return cuda_host::launch(*config, reinterpret_cast<const void*>(kernel), sizeof argument,
+                           [&] { kernel(argument); });
+}
