@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext.reference.activations import Function, clip, decode
-from torch_ext.reference.sequences import Layout, Step, recur
+from torch_ext.reference.sequences import Layout, MakeStep, Step, recur
 
 
 def gru_step(
@@ -38,6 +38,20 @@ def gru_step(
     return step
 
 
+def gru_steps(
+    linear_before_reset: bool,
+    reset_gate_first: bool,
+    activations: Sequence[float] | None,
+    clip: float,
+) -> MakeStep:
+    def make_step(index: int, own: list[Any]) -> tuple[Step, list[int]]:
+        functions = decode(activations, index, "sigmoid", "tanh")
+        step = gru_step(own, linear_before_reset, reset_gate_first, functions, clip)
+        return step, [own[1].shape[1]]
+
+    return make_step
+
+
 def gru(
     input: Tensor,
     weights: Sequence[Tensor | None],
@@ -54,11 +68,7 @@ def gru(
     activations: Sequence[float] | None,
     clip: float,
 ) -> list[Tensor]:
-    def make_step(index: int, own: list[Any]) -> tuple[Step, list[int]]:
-        functions = decode(activations, index, "sigmoid", "tanh")
-        step = gru_step(own, linear_before_reset, reset_gate_first, functions, clip)
-        return step, [own[1].shape[1]]
-
+    make_step = gru_steps(linear_before_reset, reset_gate_first, activations, clip)
     layout = Layout(input, lengths, offsets, batch_sizes, batch_first)
     output, h = recur(make_step, input, weights, states, layout, reset, direction)
     return [output[..., :0] if final_only else output, h]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext.reference.activations import Function, clip, decode
-from torch_ext.reference.sequences import Layout, Step, recur
+from torch_ext.reference.sequences import Layout, MakeStep, Step, recur
 
 
 def _normalise(x: Tensor) -> Tensor:
@@ -57,6 +57,22 @@ def lstm_step(
     return step
 
 
+def lstm_steps(
+    coupled: bool,
+    activations: Sequence[float] | None,
+    clip: float,
+    cell_clip: float,
+    proj_clip: float,
+) -> MakeStep:
+    def make_step(index: int, own: list[Any]) -> tuple[Step, list[int]]:
+        functions = decode(activations, index, "sigmoid", "tanh", "tanh")
+        sums, outputs = own[1].shape
+        step = lstm_step(own, coupled, functions, clip, cell_clip, proj_clip)
+        return step, [outputs, sums // (3 if coupled else 4)]
+
+    return make_step
+
+
 def lstm(
     input: Tensor,
     weights: Sequence[Tensor | None],
@@ -73,11 +89,6 @@ def lstm(
     cell_clip: float,
     proj_clip: float,
 ) -> list[Tensor]:
-    def make_step(index: int, own: list[Any]) -> tuple[Step, list[int]]:
-        functions = decode(activations, index, "sigmoid", "tanh", "tanh")
-        sums, outputs = own[1].shape
-        step = lstm_step(own, coupled, functions, clip, cell_clip, proj_clip)
-        return step, [outputs, sums // (3 if coupled else 4)]
-
+    make_step = lstm_steps(coupled, activations, clip, cell_clip, proj_clip)
     layout = Layout(input, lengths, offsets, batch_sizes, batch_first)
     return recur(make_step, input, weights, states, layout, reset, direction)

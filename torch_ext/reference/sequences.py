@@ -9,6 +9,8 @@ FORWARD, BACKWARD, BIDIRECTIONAL = range(3)
 
 # step(x [B, I], states) gives the next states, of which the first is the output.
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
+# make_step(index, weights) gives that direction's step and the widths of its states.
+MakeStep = Callable[[int, list[Tensor | None]], tuple[Step, list[int]]]
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -50,8 +52,9 @@ class Layout:
             tensor = tensor[torch.where(self.live, self.rows, 0)]
         elif self.batch_first:
             tensor = tensor.transpose(0, 1)
-        live = self.live if tensor.dim() == 2 else self.live[..., None]
-        return torch.where(live, tensor, torch.zeros_like(tensor))
+        if tensor.dtype == torch.bool:  # a reset; ONNX Runtime has no Where for those
+            return tensor & self.live
+        return torch.where(self.live[..., None], tensor, 0)
 
     def unpad(self, padded: Tensor) -> Tensor:
         padded = torch.where(self.live[..., None], padded, 0)
@@ -78,7 +81,7 @@ def advance(
 
 
 def recur(
-    make_step: Callable[[int, list[Tensor | None]], tuple[Step, list[int]]],
+    make_step: MakeStep,
     input: Tensor,
     weights: Sequence[Tensor | None],
     states: Sequence[Tensor | None],
@@ -86,7 +89,7 @@ def recur(
     reset: Tensor | None,
     direction: int,
 ) -> list[Tensor]:
-    """Runs each direction. make_step(index, its weights) gives its step and its states' widths."""
+    """Runs each direction."""
     x = layout.pad(widen(input))
     steps, batch = x.shape[:2]
     count = 2 if direction == BIDIRECTIONAL else 1
