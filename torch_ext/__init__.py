@@ -1,6 +1,6 @@
 """Fast, complete recurrent operators for PyTorch."""
 
-from torch_ext import nn, nnapi
+from torch_ext import interop, nn, nnapi
 from torch_ext._activations import Activation
 from torch_ext._broadcast import broadcast_shape, broadcast_to
 from torch_ext._convert import convert
@@ -20,6 +20,7 @@ __all__ = [
     "broadcast_to",
     "convert",
     "gru",
+    "interop",
     "lstm",
     "nested_tensor_from_tensor_mask",
     "nn",

@@ -1,0 +1,326 @@
+"""from_onnx, checked against ONNX Runtime on models that the tests build."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from onnx_helpers import (
+    Wrapped,
+    assert_same_results,
+    export,
+    graph_of,
+    model_of,
+    onnx,
+    run,
+    run_like_node,
+    single_node_model,
+)
+
+import torch_ext
+from torch_ext.interop import from_onnx
+
+make_node = onnx.helper.make_node
+STEPS, BATCH, INPUTS, SIZE = 5, 3, 2, 4
+X = {"X": torch.zeros(STEPS, BATCH, INPUTS)}
+BOTH = {"direction": "bidirectional"}
+
+
+def cell(op_type, optional="B", name="cell", **attributes):
+    """A node with W, R and the `optional` inputs, and random values for all but the lengths."""
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    gates, outputs = (3, ["Y", "Y_h"]) if op_type == "GRU" else (4, ["Y", "Y_h", "Y_c"])
+    shapes = {
+        "W": (count, gates * SIZE, INPUTS),
+        "R": (count, gates * SIZE, SIZE),
+        "B": (count, 2 * gates * SIZE),
+        "lengths": None,
+        "h": (count, BATCH, SIZE),
+        "c": (count, BATCH, SIZE),
+        "P": (count, 3 * SIZE),
+    }
+    given = ["W", "R", *optional.split()]
+    inputs = ["X", *(each if each in given else "" for each in shapes)]
+    while not inputs[-1]:
+        inputs.pop()
+    values = {each: torch.randn(shapes[each]) / 2 for each in given if shapes[each]}
+    node = make_node(op_type, inputs, outputs, name, **{"hidden_size": SIZE, **attributes})
+    return node, values
+
+
+@pytest.fixture
+def load(tmp_path):
+    def save_and_load(model, **options):
+        onnx.save(copy.deepcopy(model), tmp_path / "model.onnx", **options)
+        return from_onnx(tmp_path / "model.onnx")
+
+    return save_and_load
+
+
+def assert_matches(model, layer):
+    x = torch.randn(STEPS, BATCH, INPUTS)
+    expected = run(model, [x])
+    torch.testing.assert_close(
+        run_like_node(layer, x)[: len(expected)], expected, rtol=1e-5, atol=1e-5
+    )
+
+
+CELLS = {
+    "gru_defaults": ("GRU", "", {}),
+    "gru_torch": ("GRU", "B", {"linear_before_reset": 1, **BOTH}),
+    "gru_reverse_clip": ("GRU", "B", {"direction": "reverse", "clip": 0.4}),
+    "gru_parameter_queues": (
+        "GRU",
+        "B",
+        {
+            "activations": ["sigmoid", "LeakyRelu", "HardSigmoid", "ScaledTanh"],
+            "activation_alpha": [0.3, 0.25, 0.9],
+            "activation_beta": [0.4, 0.7],
+            **BOTH,
+        },
+    ),
+    "gru_default_parameters": ("GRU", "B", {"activations": ["HardSigmoid", "Elu"]}),
+    "lstm_defaults": ("LSTM", "", {}),
+    "lstm_peephole_clip": ("LSTM", "B P", {"clip": 0.6, **BOTH}),
+    "lstm_coupled": ("LSTM", "B P", {"input_forget": 1, "direction": "reverse"}),
+    "lstm_coupled_hard": (
+        "LSTM",
+        "B",
+        {"input_forget": 1, "activations": ["HardSigmoid", "Relu", "Softsign"]},
+    ),
+    "lstm_functions": (
+        "LSTM",
+        "B",
+        {
+            "activations": ["Sigmoid", "ThresholdedRelu", "Affine", "Sigmoid", "Softplus", "Tanh"],
+            "activation_alpha": [0.1, 0.8],
+            "activation_beta": [0.2],
+            **BOTH,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_attributes_with_live_lengths_and_states(load, name):
+    op_type, optional, attributes = CELLS[name]
+    state_names = ["h"] if op_type == "GRU" else ["h", "c"]
+    node, constants = cell(op_type, " ".join([optional, "lengths", *state_names]), **attributes)
+    states = {each: constants.pop(each) for each in state_names}
+    x, lengths = torch.randn(STEPS, BATCH, INPUTS), torch.tensor([2, 5, 1], dtype=torch.int32)
+    feeds = {"X": x, "lengths": lengths, **states}
+    model = single_node_model(node, feeds, constants)
+
+    layer = load(model)["cell"]
+    results = run_like_node(layer, x, list(states.values()), lengths)
+    torch.testing.assert_close(results, run(model, feeds.values()), rtol=1e-5, atol=1e-5)
+    results[0].sum().backward()
+    assert all(parameter.grad.any() for parameter in layer.parameters())
+
+
+def test_clip_gives_the_known_value(load):
+    node = make_node("GRU", ["X", "W", "W", "B"], ["Y"], clip=1.0)
+    constants = {"W": torch.zeros(1, 3, 1), "B": torch.tensor([[10.0, 0, 0, 0, 0, 0]])}
+    (layer,) = load(single_node_model(node, X, constants)).values()
+    _, h = layer(torch.zeros(1, 1, 1), torch.ones(1, 1, 1))
+    assert h.item() == pytest.approx(0.731059, abs=1e-6)
+
+
+def test_batch_major_layout(load):
+    node, constants = cell("LSTM", "B h c", **BOTH)
+    x = torch.randn(STEPS, BATCH, INPUTS)
+    expected = run(single_node_model(node, X, constants), [x])[0]  # It refuses layout = 1.
+    node.attribute.append(onnx.helper.make_attribute("layout", 1))
+    constants |= {name: constants[name].transpose(0, 1) for name in "hc"}
+    output, _ = load(single_node_model(node, X, constants))["cell"](x.transpose(0, 1))
+    torch.testing.assert_close(output, expected.permute(2, 0, 1, 3).flatten(2))
+
+
+@pytest.mark.parametrize(("op_type", "optional"), [("GRU", "h"), ("LSTM", "c"), ("LSTM", "h c")])
+def test_constant_states_and_lengths_are_defaults(load, op_type, optional):
+    node, constants = cell(op_type, f"lengths {optional}", **BOTH)
+    constants["lengths"] = torch.tensor([2, 5, 1], dtype=torch.int32)
+    model = single_node_model(node, X, constants)
+    layer = pickle.loads(pickle.dumps(load(model)["cell"]))
+    assert_matches(model, layer)
+
+    x = torch.randn(7, 2, INPUTS)
+    states = [torch.zeros(2, 2, SIZE)] * (len(node.output) - 1)
+    assert run_like_node(layer, x, states, [7, 7])[0][-1].all()
+
+
+def test_a_state_stored_for_one_sequence_serves_any_batch_and_exports(load):
+    node, constants = cell("GRU", "h")
+    h = constants["h"] = constants["h"][:, :1]
+    layer = load(single_node_model(node, X, constants))["cell"]
+    x = torch.randn(STEPS, BATCH, INPUTS)
+    expected = layer(x, h.repeat(1, BATCH, 1))[1]
+    rows = list(x.unbind(1))
+    packed = torch.nn.utils.rnn.pack_sequence(rows)
+    for form in (x, packed, torch.nested.nested_tensor(rows, layout=torch.jagged)):
+        torch.testing.assert_close(layer(form)[1], expected)
+    torch.testing.assert_close(layer(rows[0])[1], expected[:, 0])
+    model = Wrapped(lambda layer, x: layer(x), layer)
+    assert_same_results(export(model, [x], [[0, 1]]), model, [torch.randn(2, 5, INPUTS)])
+
+
+def test_a_zero_state_does_not_fix_the_batch_size(load):
+    node, constants = cell("GRU", "h")
+    constants["h"].zero_()
+    layer = load(single_node_model(node, X, constants))["cell"]
+    assert not list(layer.buffers())
+    layer(torch.randn(STEPS, BATCH + 1, INPUTS))
+
+
+def constant_node(name, tensor):
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(tensor.numpy()))
+
+
+def test_subgraph_with_weights_behind_other_nodes(load):
+    node, values = cell("GRU")
+    weight = values.pop("W")[0]
+    numbers = {"zero": 0, "split": SIZE, "end": 3 * SIZE}
+    inner = [
+        *(constant_node(name, torch.tensor([number])) for name, number in numbers.items()),
+        make_node("Slice", ["flat", "zero", "split"], ["first"]),
+        make_node("Slice", ["flat", "split", "end"], ["rest"]),
+        make_node("Concat", ["rest", "first"], ["joined"], axis=0),
+        make_node("Unsqueeze", ["joined", "zero"], ["W"]),
+        node,
+    ]
+    branches = {
+        "then_branch": graph_of(inner, {}, {"B": values.pop("B")}, ["Y"]),
+        "else_branch": graph_of([make_node("Identity", ["X"], ["other"])], {}, {}, ["other"]),
+    }
+    outer = [
+        constant_node("flat", weight),
+        constant_node("condition", torch.tensor(True)),
+        make_node("If", ["condition"], ["result"], **branches),
+    ]
+    model = model_of(outer, X, values, ["result"])
+    assert_matches(model, load(model)["cell"])
+
+
+def test_node_inside_a_function(load):
+    node, constants = cell("LSTM")
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    function = onnx.helper.make_function("own", "Layer", node.input, node.output, [node], opsets)
+    call = make_node("Layer", node.input, node.output, domain="own")
+    model = single_node_model(call, X, constants)
+    model.functions.append(function)
+    model.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    (layer,) = load(model).values()
+    assert_matches(model, layer)
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_quantised_weights(load, opset):
+    node, constants = cell("GRU")
+    constants |= {"codes": (constants.pop("W") * 50).to(torch.int8), "scale": torch.tensor(0.02)}
+    nodes = [make_node("DequantizeLinear", ["codes", "scale"], ["W"]), node]
+    model = model_of(nodes, X, constants, ["Y"], opset)
+    assert_matches(model, load(model)["cell"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_dtype_is_kept(load, dtype):
+    node, constants = cell("GRU", "")
+    code = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float64: "DOUBLE"}[dtype]
+    casts = [make_node("Cast", [f"{n}32"], [n], to=getattr(onnx.TensorProto, code)) for n in "WR"]
+    model = model_of([*casts, node], X, {f"{n}32": w for n, w in constants.items()}, ["Y"])
+    assert {parameter.dtype for parameter in load(model)["cell"].parameters()} == {dtype}
+
+
+def test_names_follow_the_graph_and_never_collide(load):
+    nodes = []
+    for index, name in enumerate(["b", "", "a", "b"]):
+        node, constants = cell("GRU", name=name)
+        node.output[:] = [f"Y{index}"]
+        nodes.append(node)
+    seed = torch.get_rng_state()
+    assert list(load(model_of(nodes, X, constants, ["Y0"]))) == ["b", "GRU_1", "a", "b_2"]
+    assert torch.equal(torch.get_rng_state(), seed)
+
+
+def test_our_own_export_comes_back(tmp_path):
+    # Large enough that the exporter leaves the gate reordering in the graph.
+    layer = torch_ext.nn.LSTM(64, 48, bidirectional=True, peephole=True, coupled=True).eval()
+    torch.onnx.export(layer, (torch.randn(5, 2, 64),), tmp_path / "model.onnx", verbose=False)
+    (loaded,) = from_onnx(str(tmp_path / "model.onnx")).values()
+    torch.testing.assert_close(loaded.state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
+def test_external_data(load, tmp_path):
+    node, constants = cell("LSTM")
+    model = single_node_model(node, X, constants)
+    layers = load(model, save_as_external_data=True, location="weights", size_threshold=0)
+    assert_matches(model, layers["cell"])
+
+    weights = tmp_path / "weights"
+    for damage in (lambda: weights.write_bytes(weights.read_bytes()[:-8]), weights.unlink):
+        damage()
+        with pytest.raises(ValueError, match="external data file is missing or truncated"):
+            from_onnx(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "message"),
+    [
+        ("GRU", {"dropout": 0.5}, "GRU node 'cell': unknown attributes: dropout"),
+        ("GRU", {"input_forget": 1}, "unknown attributes: input_forget"),
+        ("GRU", {"direction": "up"}, "direction must be one of .* got 'up'"),
+        ("GRU", {"layout": 2}, "layout must be one of .* got 2"),
+        ("GRU", {"clip": -1.0}, "clip must be a positive number"),
+        ("GRU", {"hidden_size": 5}, r"W must have shape \[1, 15, input_size\], got \[1, 12, 2\]"),
+        ("GRU", {"activations": ["Tanh"]}, "activations must list 2 functions"),
+        ("GRU", {"activations": ["Sigmoid", "Swish"]}, "must be one of .* got 'Swish'"),
+        ("GRU", {"activations": ["Sigmoid", "Affine"]}, "Affine needs a value in activation_alpha"),
+        ("LSTM", {"input_forget": 1, "activations": ["Relu"] * 3}, "input_forget needs gates"),
+        ("RNN", {}, "RNN node 'cell': only the standard GRU and LSTM"),
+    ],
+)
+def test_what_cannot_be_expressed(load, op_type, attributes, message):
+    node, constants = cell(op_type, **attributes)
+    with pytest.raises(ValueError, match=message):
+        load(single_node_model(node, X, constants))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"activation_alpha": [0.5]}, "activation_alpha has values that no activation takes"),
+        ({"activations": ["Sigmoid", "ThresholdedRelu"]}, "gets ONNX's default, 1"),
+    ],
+)
+def test_doubtful_activation_parameters_are_reported(load, attributes, message):
+    node, constants = cell("GRU", **attributes)
+    with pytest.warns(UserWarning, match=message) as caught:
+        load(single_node_model(node, X, constants))
+    assert caught[0].filename == __file__
+
+
+def test_weights_that_are_model_inputs(load):
+    node, constants = cell("GRU")
+    feeds = {**X, "R": constants.pop("R")}
+    with pytest.raises(ValueError, match="R must be a constant, but 'R' is only known at run time"):
+        load(single_node_model(node, feeds, constants))
+
+
+def test_no_recurrent_layer(load):
+    with pytest.raises(ValueError, match="model.onnx: the model has no recurrent layer"):
+        load(single_node_model(make_node("Relu", ["X"], ["Y"]), X, {}))
+
+
+def test_bad_files(tmp_path):
+    node, constants = cell("GRU")
+    data, path = single_node_model(node, X, constants).SerializeToString(), tmp_path / "model.onnx"
+    with pytest.raises(FileNotFoundError):
+        from_onnx(path)
+    for size in range(1, len(data)):
+        path.write_bytes(data[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            from_onnx(path)
+    for other in (b"", b"PK\x03\x04", b"\x1c\0\0\0TFL3", b"version https://git-lfs"):
+        path.write_bytes(other)
+        with pytest.raises(ValueError, match="not an ONNX model"):
+            from_onnx(path)

@@ -1,0 +1,226 @@
+"""from_tflite, checked against LiteRT's interpreter on models that the tests build."""
+
+import pytest
+import torch
+from tflite_helpers import Builder, interpreter_for, invoke, run_stack, schema
+
+from torch_ext.interop import from_tflite
+
+STEPS, BATCH, INPUTS, CELLS = 4, 2, 3, 5
+Codes = schema.ActivationFunctionType
+
+
+def as_float(builder, value):
+    return builder.constant(value)
+
+
+def as_float16(builder, value):
+    output = builder.tensor(value.shape)
+    builder.operator("DEQUANTIZE", [builder.constant(value.half())], [output])
+    return output
+
+
+def as_int8(builder, value):
+    return builder.constant((value * 127).round().to(torch.int8), [1 / 127], [0])
+
+
+def as_int8_by_row(builder, value):
+    scale, zero = (torch.rand(len(value)) + 1) / 100, torch.randint(-20, 20, [len(value)])
+    codes = ((value / scale[:, None]).round() + zero[:, None]).to(torch.int8)
+    output = builder.tensor(value.shape)
+    builder.operator(
+        "DEQUANTIZE", [builder.constant(codes, scale.tolist(), zero.tolist())], [output]
+    )
+    return output
+
+
+def random(*shape):
+    return torch.rand(shape) * 2 - 1
+
+
+def svdf_model(store=as_float, rank=2, activation=Codes.RELU):
+    builder = Builder()
+    inputs = [
+        builder.tensor([BATCH, INPUTS]),
+        store(builder, random(6, INPUTS)),
+        store(builder, random(6, 4)),
+        builder.constant(random(3)),
+        builder.tensor([BATCH, 24], isVariable=True),
+    ]
+    output = builder.tensor([BATCH, 3], name="filtered")
+    builder.operator("SVDF", inputs, [output], schema.SVDFOptionsT(rank, activation))
+    return builder
+
+
+def lstm_weights(builder, store=as_float, coupled=False, extras=False, diagonal=False):
+    """The 17 weights of one direction."""
+
+    def gates(count, *shape, store=as_float):
+        return [-1 if coupled and i == 0 else store(builder, random(*shape)) for i in range(count)]
+
+    width = 2 if extras else CELLS
+    return [
+        *gates(4, CELLS, INPUTS, store=store),
+        *(gates(4, CELLS) if diagonal else gates(4, CELLS, width, store=store)),
+        *(gates(3, CELLS) if extras else [-1] * 3),
+        *gates(4, CELLS),
+        *([builder.constant(random(*s)) for s in ([2, CELLS], [2])] if extras else [-1] * 2),
+    ]
+
+
+def lstm_model(*directions, time_major=True, activation=Codes.TANH, merge=True, aux=False):
+    """Each direction is given by its arguments for `lstm_weights`."""
+    builder = Builder()
+    leading = [STEPS, BATCH] if time_major else [BATCH, STEPS]
+    width = 2 if directions[0].get("extras") else CELLS
+    inputs = [builder.tensor([*leading, INPUTS])]
+    for direction in directions:
+        inputs += lstm_weights(builder, **direction)
+    inputs += [
+        builder.tensor([BATCH, n], isVariable=True) for n in [width, CELLS] * len(directions)
+    ]
+    options = {"fusedActivationFunction": activation, "timeMajor": time_major}
+    options |= {"cellClip": 0.8, "projClip": 0.6}
+    if len(directions) == 1:
+        diagonal = directions[0].get("diagonal", False)
+        kind, widths = "UNIDIRECTIONAL_SEQUENCE_LSTM", [width]
+        options = schema.UnidirectionalSequenceLSTMOptionsT(
+            diagonalRecurrentTensors=diagonal, **options
+        )
+    else:
+        inputs += [builder.tensor([*leading, INPUTS]) if aux else -1, *[-1] * 8]
+        kind, widths = "BIDIRECTIONAL_SEQUENCE_LSTM", [2 * width] if merge else [width] * 2
+        options = schema.BidirectionalSequenceLSTMOptionsT(mergeOutputs=merge, **options)
+    builder.operator(kind, inputs, [builder.tensor([*leading, n]) for n in widths], options)
+    return builder
+
+
+# With int8 weights, LiteRT rounds the data to 8 bits too.
+STORES = [(as_float, 1e-5), (as_float16, 1e-5), (as_int8_by_row, 1e-5), (as_int8, 0.03)]
+
+
+@pytest.mark.parametrize(("store", "tolerance"), STORES)
+def test_svdf(tmp_path, store, tolerance):
+    path = svdf_model(store).save(tmp_path)
+    interpreter, x = interpreter_for(path), random(9, BATCH, INPUTS)
+    expected = torch.stack([invoke(interpreter, frame) for frame in x])
+    output, _ = from_tflite(path)["filtered"](x)
+    torch.testing.assert_close(output, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("zero_point", "activation"), [(-128, "relu"), (0, "identity")])
+def test_an_integer_svdf_has_a_relu_only_by_saturation(tmp_path, zero_point, activation):
+    def quantisation(scale, zero=0):
+        return {"quantization": schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero])}
+
+    builder = Builder()
+    inputs = [
+        builder.tensor([1, INPUTS], "INT8", **quantisation(0.01)),
+        as_int8(builder, random(6, INPUTS)),
+        builder.constant((random(6, 4) * 500).to(torch.int16), [0.001], [0]),
+        builder.constant((random(3) * 5e5).to(torch.int32), [1e-6], [0]),
+        builder.tensor([1, 24], "INT16", isVariable=True, **quantisation(0.001)),
+    ]
+    output = builder.tensor([1, 3], "INT8", **quantisation(0.03, zero_point))
+    builder.operator("SVDF", inputs, [output], schema.SVDFOptionsT(2, Codes.RELU))
+    path = builder.save(tmp_path)
+
+    interpreter, codes = interpreter_for(path), (random(9, 1, INPUTS) * 100).to(torch.int8)
+    expected = torch.stack([invoke(interpreter, frame) for frame in codes]).float() - zero_point
+    layer = from_tflite(path)["SVDF_0"]
+    assert layer.activation == activation
+    torch.testing.assert_close(layer(codes * 0.01)[0], expected * 0.03, rtol=0, atol=0.03)
+
+
+def assert_lstm_matches(path, tolerance=1e-5):
+    (layer,) = from_tflite(path).values()
+    x = random(*((BATCH, STEPS) if layer.batch_first else (STEPS, BATCH)), INPUTS)
+    expected = invoke(interpreter_for(path), x)
+    torch.testing.assert_close(run_stack([layer], x), expected, rtol=0, atol=tolerance)
+    assert all(parameter.requires_grad for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize(("store", "tolerance"), STORES)
+def test_lstm_weight_types(tmp_path, store, tolerance):
+    assert_lstm_matches(lstm_model({"store": store}).save(tmp_path), tolerance)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (1, {"activation": Codes.RELU6}),
+        (1, {"time_major": False}),
+        (2, {}),
+        (2, {"time_major": False, "merge": False, "activation": Codes.RELU_N1_TO_1}),
+    ],
+)
+def test_lstm_options(tmp_path, count, options, coupled, extras):
+    directions = [{"coupled": coupled, "extras": extras}] * count
+    assert_lstm_matches(lstm_model(*directions, **options).save(tmp_path))
+
+
+def test_diagonal_recurrent_weights(tmp_path):
+    assert_lstm_matches(lstm_model({"diagonal": True}).save(tmp_path))
+
+
+def test_an_lstm_without_activation_warns(tmp_path):
+    with pytest.warns(UserWarning, match="LiteRT's own kernel") as caught:
+        (layer,) = from_tflite(lstm_model({}, activation=Codes.NONE).save(tmp_path)).values()
+    assert layer.activations == ["sigmoid", "identity", "identity"]
+    assert caught[0].filename == __file__
+
+
+def test_weights_after_the_flatbuffer(tmp_path):
+    builder = svdf_model()
+    expected = from_tflite(builder.save(tmp_path))["filtered"].state_dict()
+    start, tail = 4096, b""
+    for buffer in builder.model.buffers[1:]:
+        buffer.offset, buffer.size = start + len(tail), len(buffer.data)
+        buffer.data, tail = None, tail + buffer.data.tobytes()
+    path = builder.save(tmp_path)
+    path.write_bytes(path.read_bytes().ljust(start, b"\0") + tail)
+    torch.testing.assert_close(from_tflite(path)["filtered"].state_dict(), expected)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="truncated"):
+        from_tflite(path)
+
+
+def lone_operator(kind):
+    builder = Builder()
+    builder.operator(kind, [builder.tensor([1])], [builder.tensor([1])])
+    return builder
+
+
+@pytest.mark.parametrize(
+    ("make_model", "message"),
+    [
+        (lambda: lstm_model({}, {}, aux=True), "it has an aux input"),
+        (lambda: lstm_model({}, {"coupled": True}), "directions must be alike"),
+        (lambda: svdf_model(activation=Codes.SIGN_BIT), "operator 'filtered': .* got SIGN_BIT"),
+        (lambda: svdf_model(rank=4), "rank must divide the 6 filters, got 4"),
+        (lambda: svdf_model(rank=0), "rank must divide the 6 filters, got 0"),
+        (lambda: svdf_model(lambda b, w: b.tensor(w.shape)), "input 1 must be a constant"),
+        (lambda: svdf_model(lambda b, w: b.constant(w.long())), "input 1 must be .* got INT64"),
+        (lambda: svdf_model(lambda b, w: b.constant(w.char())), "needs a quantisation scale"),
+        (lambda: lone_operator("RNN"), "RNN operator 'RNN_0': only SVDF"),
+        (lambda: lone_operator("RELU"), "model.tflite: the model has no recurrent layer"),
+    ],
+)
+def test_what_cannot_be_expressed(tmp_path, make_model, message):
+    with pytest.raises(ValueError, match=message):
+        from_tflite(make_model().save(tmp_path))
+
+
+def test_bad_files(tmp_path):
+    path = svdf_model().save(tmp_path)
+    data = path.read_bytes()
+    for size in range(8, len(data)):
+        path.write_bytes(data[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            from_tflite(path)
+    for other in (b"", b"\x08\x08\x12\x07pytorch", b"PK\x03\x04"):
+        path.write_bytes(other)
+        with pytest.raises(ValueError, match="not a TFLite model"):
+            from_tflite(path)

@@ -1,0 +1,77 @@
+"""Builds and runs TFLite models. Importing this skips a test without the extra."""
+
+import pytest
+import torch
+
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+flatbuffers = pytest.importorskip("flatbuffers")
+Interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
+
+
+def interpreter_for(path, **options):
+    interpreter = Interpreter(model_content=path.read_bytes(), num_threads=1, **options)
+    interpreter.allocate_tensors()
+    return interpreter
+
+
+def invoke(interpreter, x):
+    """The outputs, joined along their features."""
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x.numpy())
+    interpreter.invoke()
+    outputs = [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+    return torch.cat([torch.from_numpy(output) for output in outputs], -1)
+
+
+def read_model(path):
+    return schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+
+
+def write_model(model, path):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    path.write_bytes(builder.Output())
+    return path
+
+
+def operator_kinds(model):
+    names = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+    codes = [model.operatorCodes[op.opcodeIndex] for op in model.subgraphs[0].operators]
+    return [names[max(code.builtinCode, code.deprecatedBuiltinCode)] for code in codes]
+
+
+def run_stack(layers, x):
+    with torch.no_grad():
+        for layer in layers:
+            x = layer(x) if isinstance(layer, torch.nn.Linear) else layer(x)[0]
+    return x
+
+
+class Builder:
+    """Writes models by hand, so that the reader is not only checked against our own writer."""
+
+    def __init__(self):
+        self.graph = schema.SubGraphT(tensors=[], operators=[])
+        self.model = schema.ModelT(3, [], [self.graph], buffers=[schema.BufferT()])
+
+    def tensor(self, shape, kind="FLOAT32", **fields):
+        kind = getattr(schema.TensorType, kind)
+        self.graph.tensors.append(schema.TensorT(list(shape), kind, **fields))
+        return len(self.graph.tensors) - 1
+
+    def constant(self, value, scale=None, zero=None):
+        self.model.buffers.append(schema.BufferT(value.numpy().view("u1").ravel()))
+        quantization = scale and schema.QuantizationParametersT(scale=scale, zeroPoint=zero)
+        kind = str(value.dtype).removeprefix("torch.").upper()
+        buffer = len(self.model.buffers) - 1
+        return self.tensor(value.shape, kind, buffer=buffer, quantization=quantization)
+
+    def operator(self, kind, inputs, outputs, options=None):
+        code = getattr(schema.BuiltinOperator, kind)
+        self.model.operatorCodes.append(schema.OperatorCodeT(code))
+        options_type = getattr(schema.BuiltinOptions, type(options).__name__[:-1], 0)
+        index = len(self.model.operatorCodes) - 1
+        self.graph.operators.append(schema.OperatorT(index, inputs, outputs, options_type, options))
+        self.graph.inputs, self.graph.outputs = inputs[:1], outputs
+
+    def save(self, folder):
+        return write_model(self.model, folder / "model.tflite")

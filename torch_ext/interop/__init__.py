@@ -1,0 +1,74 @@
+"""Moves recurrent layers in and out of ONNX and LiteRT files.
+
+Writing ONNX needs nothing from here: call `torch.onnx.export`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from torch.nn import Module
+
+from torch_ext.interop._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
+from torch_ext.nn import GRU, LSTM, SVDF
+
+__all__ = [
+    "from_onnx",
+    "from_tflite",
+    "svdf_state_from_tflite",
+    "svdf_state_to_tflite",
+    "to_tflite",
+]
+
+
+def from_onnx(path: str | PathLike[str]) -> dict[str, GRU | LSTM]:
+    """Loads each GRU and LSTM node as a trainable module, by node name and in graph order.
+
+    A constant `sequence_lens`, or a constant `initial_h` or `initial_c` other than zero, becomes
+    a buffer of that name, which the module uses when a call gives none.
+    """
+    with _needs_extra("onnx"):
+        from torch_ext.interop import _onnx_import
+    return _onnx_import.read_layers(Path(path))
+
+
+def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:
+    """Loads each SVDF and sequence LSTM as a float32 module, by output name and in graph order."""
+    with _needs_extra("litert"):
+        from torch_ext.interop import _tflite_import
+    return _tflite_import.read_layers(Path(path))
+
+
+def to_tflite(
+    layers: Module | Iterable[Module] | Mapping[str, Module],
+    path: str | PathLike[str],
+    *,
+    batch_size: int = 1,
+    steps: int = 1,
+) -> None:
+    """Writes a stack of SVDF, LSTM and torch.nn.Linear layers as float32 builtin operators.
+
+    A stack with an SVDF takes one frame [B, I] per call. Any other takes a sequence in its layers'
+    layout. Either way the interpreter keeps the states from call to call.
+
+    Args:
+        layers: in the order they run; a list, a dict, a torch.nn container or a single layer.
+        batch_size: B, which is fixed because the states' sizes depend on it.
+        steps: a sequence's T, until the interpreter's `resize_tensor_input` changes it.
+    """
+    with _needs_extra("litert"):
+        from torch_ext.interop import _tflite_export
+    _tflite_export.write_stack(layers, Path(path), batch_size, steps)
+
+
+@contextmanager
+def _needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. Install torch_ext's {extra} extra: "
+            f'run pip install ".[{extra}]" in its source folder',
+            name=error.name,
+        ) from error

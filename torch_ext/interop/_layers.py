@@ -1,0 +1,55 @@
+"""What the readers and writers of both formats do with modules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from torch import Tensor
+from torch.nn import Module
+
+Layer = TypeVar("Layer", bound=Module)
+
+SUFFIXES = ("", "_reverse")  # of each direction's parameter names
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Says in which file or layer a ValueError arose."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+
+
+def unused_name(name: str, taken: Mapping[str, object]) -> str:
+    """Neither format demands that names differ."""
+    candidate, count = name, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def check_shape(tensor: Tensor, name: str, shape: Sequence[int | str]) -> None:
+    """A string stands for any size."""
+    if tensor.dim() != len(shape) or any(
+        isinstance(want, int) and have != want
+        for have, want in zip(tensor.shape, shape, strict=True)
+    ):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{expected}], got {list(tensor.shape)}")
+
+
+def with_weights(layer: Layer, weights: Mapping[str, Tensor]) -> Layer:
+    """Fills a layer made on the meta device, where it drew no random numbers."""
+    layer.load_state_dict({name: w.clone() for name, w in weights.items()}, assign=True)
+    return layer
+
+
+def first_layer_weights(directions: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Each direction's weights by stem, such as weight_ih, under their parameter names."""
+    return {
+        f"{stem}_l0{suffix}": weight
+        for suffix, weights in zip(SUFFIXES, directions, strict=False)
+        for stem, weight in weights.items()
+    }

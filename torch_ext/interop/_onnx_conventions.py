@@ -1,0 +1,44 @@
+"""How ONNX's GRU and LSTM order their gates and name their activations."""
+
+import torch
+from torch import Tensor
+
+from torch_ext._activations import Activation, ActivationLike
+
+DIRECTIONS = ("forward", "reverse", "bidirectional")  # by the ops' direction code
+
+# Ours by ONNX's name, with how many of alpha and beta each takes from the attributes' queues.
+ACTIVATIONS = {
+    "Affine": ("linear", 2),
+    "Elu": ("elu", 1),
+    "HardSigmoid": ("hard_sigmoid", 2),
+    "LeakyRelu": ("leaky_relu", 1),
+    "Relu": ("relu", 0),
+    "ScaledTanh": ("scaled_tanh", 2),
+    "Sigmoid": ("sigmoid", 0),
+    "Softplus": ("softplus", 0),
+    "Softsign": ("softsign", 0),
+    "Tanh": ("tanh", 0),
+    "ThresholdedRelu": ("thresholded_relu", 1),
+}
+PARAMETER_QUEUES = ("activation_alpha", "activation_beta")
+
+
+def reorder(tensor: Tensor, source: str, target: str) -> Tensor:
+    """Rearranges the gate blocks of dim 0, where each string has one letter per block.
+
+    A coupled LSTM stores only one of its gates i and f. The other comes out as its negation.
+    """
+    size = tensor.shape[0] // len(source)
+    blocks = {gate: tensor[i * size : (i + 1) * size] for i, gate in enumerate(source)}
+    twin = {"i": "f", "f": "i"}
+    return torch.cat([blocks[gate] if gate in blocks else -blocks[twin[gate]] for gate in target])
+
+
+def negation_complements(gate: ActivationLike) -> bool:
+    """Whether gate(-x) = 1 - gate(x), so that either of two coupled gates can stand for both."""
+    if isinstance(gate, str):
+        gate = Activation(gate)
+    if gate.name in ("hard_sigmoid", "linear"):
+        return gate.beta in (None, 0.5)
+    return gate.name == "sigmoid"

@@ -1,0 +1,183 @@
+"""Turns ONNX GRU and LSTM nodes into modules."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from onnx.helper import get_attribute_value
+from torch import Tensor
+
+from torch_ext._activations import Activation, ActivationLike
+from torch_ext.interop import _stored_inputs
+from torch_ext.interop._layers import (
+    check_shape,
+    first_layer_weights,
+    located,
+    unused_name,
+    with_weights,
+)
+from torch_ext.interop._onnx_conventions import (
+    ACTIVATIONS,
+    DIRECTIONS,
+    PARAMETER_QUEUES,
+    negation_complements,
+    reorder,
+)
+from torch_ext.interop._onnx_file import STANDARD_DOMAINS, Scope, load
+from torch_ext.nn import GRU, LSTM
+
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_WEIGHTS = ("W", "R", "B", "P")
+_FOREIGN_CELLS = ("RNN", "AttnLSTM", "DynamicQuantizeLSTM")
+_BY_LOWER_NAME = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
+
+
+def read_layers(path: Path) -> dict[str, GRU | LSTM]:
+    layers: dict[str, GRU | LSTM] = {}
+    with located(str(path)):
+        model = load(path)
+        for node, scope in Scope(model.graph, model.opset_import).walk():
+            if node.op_type in ("GRU", "LSTM", *_FOREIGN_CELLS):
+                name = unused_name(node.name or f"{node.op_type}_{len(layers)}", layers)
+                with located(f"{node.op_type} node {name!r}"):
+                    layers[name] = _layer(node, scope)
+        if not layers:
+            raise ValueError("the model has no recurrent layer: no GRU or LSTM node")
+    return layers
+
+
+def _layer(node: Any, scope: Scope) -> GRU | LSTM:
+    if node.op_type in _FOREIGN_CELLS or node.domain not in STANDARD_DOMAINS:
+        raise ValueError("only the standard GRU and LSTM operators have a torch_ext module")
+    # Each attribute is popped where it takes effect, so that none goes unnoticed.
+    attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
+    attributes.pop("output_sequence", None)  # Before opset 7 it said whether Y may be left out.
+    tensors = _constants(node, scope)
+    is_gru = node.op_type == "GRU"
+
+    direction = _choice(attributes, "direction", DIRECTIONS)
+    count = 2 if direction == "bidirectional" else 1
+    batch_first = bool(_choice(attributes, "layout", (0, 1)))
+    check_shape(tensors["R"], "R", (count, "gates * hidden_size", "hidden_size"))
+    size = attributes.pop("hidden_size", tensors["R"].shape[2])
+    _check_shapes(tensors, count, 3 if is_gru else 4, size, batch_first)
+    functions = _activations(attributes, count * (2 if is_gru else 3))
+    sizes = (tensors["W"].shape[2], size)
+    options = {
+        "bias": "B" in tensors,
+        "batch_first": batch_first,
+        "bidirectional": count == 2,
+        "reverse": direction == "reverse",
+        "activations": functions,
+        "clip": attributes.pop("clip", None),
+        "device": "meta",
+    }
+
+    layer: GRU | LSTM
+    if is_gru:
+        linear_before_reset = bool(attributes.pop("linear_before_reset", 0))
+        layer = GRU(*sizes, linear_before_reset=linear_before_reset, **options)
+        orders = ("zrh", "rzh")
+    else:
+        coupled = bool(_choice(attributes, "input_forget", (0, 1)))
+        if coupled and not all(negation_complements(gate) for gate in (functions or [])[::3]):
+            raise ValueError(
+                f"input_forget needs gates with f(-x) = 1 - f(x), such as Sigmoid; got {functions}"
+            )
+        layer = LSTM(*sizes, coupled=coupled, peephole="P" in tensors, **options)
+        # ONNX Runtime couples by the input gate and never reads the forget gate's blocks.
+        orders = ("io_c", "fco") if coupled else ("iofc", "ifco")
+    if attributes:
+        raise ValueError(f"unknown attributes: {', '.join(attributes)}")
+
+    directions = [_direction(tensors, index, *orders) for index in range(count)]
+    with_weights(layer, first_layer_weights(directions))
+    inputs = {name: value for name, value in tensors.items() if name not in _WEIGHTS}
+    if batch_first:
+        inputs = {name: x.transpose(0, 1) if x.dim() == 3 else x for name, x in inputs.items()}
+    _stored_inputs.store(layer, inputs)
+    return layer
+
+
+def _constants(node: Any, scope: Scope) -> dict[str, Tensor]:
+    """The constant inputs but X. The other states and lengths are the caller's to pass."""
+    tensors = {}
+    for name, value in zip(_INPUTS[1:], node.input[1:], strict=False):
+        tensor = scope.constant(value) if value else None
+        if tensor is not None:
+            tensors[name] = tensor
+        elif value and name in _WEIGHTS:
+            raise ValueError(f"{name} must be a constant, but {value!r} is only known at run time")
+    for name in _WEIGHTS[:2]:
+        if name not in tensors:
+            raise ValueError(f"the required input {name} is missing")
+    return tensors
+
+
+def _choice(attributes: dict[str, Any], name: str, choices: tuple[Any, ...]) -> Any:
+    """The first choice is the default."""
+    value = attributes.pop(name, choices[0])
+    value = value.decode() if isinstance(value, bytes) else value
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+    return value
+
+
+def _check_shapes(
+    tensors: dict[str, Tensor], count: int, gates: int, size: int, batch_first: bool
+) -> None:
+    state = ("batch", count, size) if batch_first else (count, "batch", size)
+    shapes: dict[str, tuple[int | str, ...]] = {
+        "W": (count, gates * size, "input_size"),
+        "R": (count, gates * size, size),
+        "B": (count, 2 * gates * size),
+        "P": (count, 3 * size),
+        "sequence_lens": ("batch",),
+        "initial_h": state,
+        "initial_c": state,
+    }
+    for name, tensor in tensors.items():
+        check_shape(tensor, name, shapes[name])
+        if name in _WEIGHTS and not tensor.is_floating_point():
+            raise ValueError(f"{name} must have a float type, got {tensor.dtype}")
+
+
+def _activations(attributes: dict[str, Any], count: int) -> list[ActivationLike] | None:
+    names = [name.decode() for name in attributes.pop("activations", ())]
+    queues = [list(attributes.pop(queue, ())) for queue in PARAMETER_QUEUES]
+    if len(names) not in (0, count):
+        raise ValueError(f"activations must list {count} functions, got {names}")
+    functions = [_activation(name, queues) for name in names]
+    if Activation("thresholded_relu") in functions:
+        message = "ThresholdedRelu has no alpha and gets ONNX's default, 1; ONNX Runtime uses 0"
+        warnings.warn(message, stacklevel=5)
+    for label, rest in zip(PARAMETER_QUEUES, queues, strict=True):
+        if rest:
+            warnings.warn(f"{label} has values that no activation takes: {rest}", stacklevel=5)
+    return functions or None
+
+
+def _activation(name: str, queues: list[list[float]]) -> ActivationLike:
+    if name.lower() not in _BY_LOWER_NAME:
+        raise ValueError(f"an activation must be one of {', '.join(ACTIVATIONS)}; got {name!r}")
+    ours, count = _BY_LOWER_NAME[name.lower()]
+    parameters = [queue.pop(0) if queue else None for queue in queues[:count]]
+    if None in parameters and ours in ("linear", "scaled_tanh"):
+        raise ValueError(
+            f"{name} needs a value in {' and '.join(PARAMETER_QUEUES)}, since ONNX gives it no "
+            f"default; got {parameters}"
+        )
+    return Activation(ours, *parameters) if parameters else ours
+
+
+def _direction(
+    tensors: dict[str, Tensor], index: int, source: str, target: str
+) -> dict[str, Tensor]:
+    weights = {"weight_ih": tensors["W"][index], "weight_hh": tensors["R"][index]}
+    if "B" in tensors:
+        weights["bias_ih"], weights["bias_hh"] = tensors["B"][index].chunk(2)
+    weights = {stem: reorder(weight, source, target) for stem, weight in weights.items()}
+    if "P" in tensors:
+        gates = (order.replace("c", "") for order in (source, target))
+        weights["weight_peephole"] = reorder(tensors["P"][index], *gates)
+    return weights
