@@ -6,7 +6,7 @@ export PYTHONPATH := $(CURDIR)
 
 # $(call needs,EXTRA) is a stamp that installs an extra of pyproject.toml, if .venv is in use.
 needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/installed-$(1))
-SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint bench gpu cuda-check sanitize sanitize-address sanitize-thread
 

@@ -1,0 +1,60 @@
+"""Times torch_ext beside its peers on the CPU. Nothing else should be running."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from benchmarks import machine, memory, report, runtimes
+from benchmarks.suites import SUITES
+from benchmarks.timing import Clock, check_equal
+from benchmarks.workloads import WORKLOADS, Shape
+
+
+def named_shape(text: str) -> tuple[str, Shape]:
+    return text, WORKLOADS.get(text) or Shape(*map(int, text.split(",")))
+
+
+def sweep() -> dict[str, Shape]:
+    shapes = [Shape(50, 16, 64, hidden) for hidden in (17, 48, 65, 100, 129, 200, 250, 300, 400)]
+    shapes += [Shape(50, batch, 96, 192) for batch in (1, 2, 3, 5, 7, 9, 13, 17, 33, 100)]
+    return {",".join(map(str, shape)): shape for shape in shapes}
+
+
+def main() -> None:
+    choices = [*SUITES, "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--shapes", nargs="+", type=named_shape, help="workloads, or T,B,I,H[,D]")
+    parser.add_argument("--sweep", action="store_true", help="awkward H and B, as the shapes")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
+    arguments = parser.parse_args()
+    shapes = sweep() if arguments.sweep else dict(arguments.shapes or WORKLOADS)
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+    limit = machine.fma_limit()
+    about = {**machine.describe(), **runtimes.VERSIONS, "FMA limit, GFLOP/s": limit}
+    print(about)
+
+    results, clock = [], Clock(arguments.rounds)
+    for name, suite in SUITES.items():
+        for race in suite(shapes) if name in arguments.suites else ():
+            with torch.inference_mode(not race.trains):
+                if race.tolerance:
+                    check_equal(race.jobs, race.tolerance)
+                timings = clock.race(race.jobs)
+            rate = race.flops / timings["torch_ext"].seconds / 1e9
+            extra = {"GFLOP/s": rate, "of the limit": rate / limit} if rate else {}
+            results.append(report.result(race.group, race.workload, timings, **extra))
+    peaks = {}
+    if "memory" in arguments.suites:
+        longer = {f"{name} x10": s._replace(steps=10 * s.steps) for name, s in shapes.items()}
+        peaks = memory.training_peaks(shapes | dict(list(longer.items())[2:4]))
+    report.save(arguments.output, about, results, peak_megabytes=peaks)
+    report.draw(arguments.output.with_suffix(".png"), about, results)
+
+
+if __name__ == "__main__":
+    main()

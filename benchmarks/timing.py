@@ -1,0 +1,64 @@
+"""Times several implementations of one job, interleaved, so that drift hits them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+Job = Callable[[], Any]
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median of the rounds' medians
+    spread: float  # their interquartile range, as a share of that
+
+
+class Clock(NamedTuple):
+    rounds: int = 5
+    seconds_per_round: float = 0.06
+    pause: float = 0.06  # a library's idle threads spin for a while after its last call
+    wait: Job = lambda: None  # for work that runs asynchronously
+
+    def race(self, jobs: Mapping[str, Job]) -> dict[str, Timing]:
+        samples: dict[str, list[float]] = {name: [] for name in jobs}
+        for _ in range(self.rounds):
+            for name, job in jobs.items():
+                time.sleep(self.pause)
+                samples[name].append(self._round(job))
+        return {name: _summarise(values) for name, values in samples.items()}
+
+    def _round(self, job: Job) -> float:
+        self._repeat(job, self.seconds_per_round / 2, 1)  # wakes the threads and fills the caches
+        return statistics.median(self._repeat(job, self.seconds_per_round, 2))
+
+    def _repeat(self, job: Job, seconds: float, least: int) -> list[float]:
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while len(times) < least or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            job()
+            self.wait()
+            times.append(time.perf_counter() - start)
+        return times
+
+
+def _summarise(values: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return Timing(median, (high - low) / median)
+
+
+def check_equal(jobs: Mapping[str, Job], tolerance: float = 1e-4) -> None:
+    """Each job must give the first one's tensors, within `tolerance` of their largest value."""
+    (_, want), *others = [(name, tree_leaves(job())) for name, job in jobs.items()]
+    for name, got in others:
+        for ours, theirs in zip(want, got, strict=True):
+            torch.testing.assert_close(
+                torch.as_tensor(theirs).reshape(ours.shape),
+                ours,
+                rtol=0,
+                atol=tolerance * max(1.0, ours.abs().max().item()),
+                msg=lambda message, name=name: f"{name} disagrees: {message}",
+            )
