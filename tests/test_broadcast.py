@@ -109,11 +109,16 @@ def test_compiles_with_symbolic_sizes(device, fresh_compiler):
         torch.testing.assert_close(grad, like.sum(0).expand(2, 1, 4))
 
 
-def test_compiles_with_a_shape_tensor(fresh_compiler):
-    compiled = torch.compile(broadcast_to, fullgraph=True, backend="aot_eager")
-    x = torch.randn(3, 1)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_with_a_shape_tensor(backend, device, fresh_compiler):
+    compiled = torch.compile(broadcast_to, fullgraph=True, dynamic=True, backend=backend)
+    x = torch.randn(3, 1, device=device, requires_grad=True)
     for target, expected in (([-1, 4], (3, 4)), ([1, 2], (3, 2)), ([3, 1], (3, 1))):
-        assert torch.equal(compiled(x, torch.tensor(target)), x.expand(expected))
+        output = compiled(x, torch.tensor(target))
+        assert torch.equal(output, x.expand(expected))
+        assert torch.autograd.grad(output.sum(), x)[0].eq(expected[1]).all()
+    with pytest.raises(ValueError, match="2 meets 3"):
+        compiled(x, torch.tensor([2, 2]))
 
 
 def test_exports_with_a_dynamic_batch(tmp_path):

@@ -135,7 +135,34 @@ def test_jagged_derivatives(device):
     x = torch.randn(3, 4, 2, dtype=torch.float64, device=device, requires_grad=True)
     mask = torch.rand(3, 4, device=device) < 0.6
     assert torch.autograd.gradcheck(lambda x: to_tensor_mask(from_mask(x, mask))[0], x)
-    assert torch.autograd.gradgradcheck(lambda x: unmask(from_mask(x, mask), mask, 2.0) ** 2, x)
+    assert torch.autograd.gradcheck(lambda x: unmask(from_mask(x, mask), mask, 2.0), x)
+
+
+def test_higher_derivatives_and_transforms_of_the_ops(device):
+    """PyTorch can do neither through a jagged tensor."""
+    ops = torch.ops.torch_ext
+    xs = torch.randn(5, 3, 4, 2, dtype=torch.float64, device=device)
+    mask = torch.rand(3, 4, device=device) < 0.6
+    offsets, counts = ops.mask_offsets(mask)
+
+    def cube(x):
+        values = ops.mask_pack(x, mask, offsets, None, counts.shape[0])
+        return ops.mask_unpack(values**3, mask, offsets, None, None)
+
+    assert torch.autograd.gradgradcheck(cube, xs[0].clone().requires_grad_())
+    slopes = torch.func.vmap(torch.func.grad(lambda x: cube(x).sum()))(xs)
+    torch.testing.assert_close(slopes, 3 * xs**2 * mask[..., None])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_result_without_gradients_is_an_ordinary_jagged_tensor(mode, device):
+    x, mask = torch.randn(3, 4, 2, device=device), torch.rand(3, 4, device=device) < 0.6
+    with mode():
+        nested = from_mask(x, mask)
+        assert torch.equal((nested + nested.mul_(2)).values(), 4 * x[mask])
+    leaf = from_mask(x, mask).requires_grad_()
+    unmask(leaf, mask).sum().backward()
+    assert leaf.grad.values().eq(1).all()
 
 
 @pytest.mark.parametrize(

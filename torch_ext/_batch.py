@@ -7,23 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_ext._jagged import jagged_like
+
 Lengths = Tensor | Sequence[int]
 
 
 def check_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-
-
-def jagged_like(values: Tensor, model: Any) -> Tensor:
-    """A jagged tensor that shares the model's offsets, so that the two can be added."""
-    return torch.nested.nested_tensor_from_jagged(
-        values,
-        model.offsets(),
-        model.lengths(),
-        min_seqlen=model._maybe_min_seqlen,
-        max_seqlen=model._maybe_max_seqlen,
-    )
 
 
 class Batch:

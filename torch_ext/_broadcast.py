@@ -39,6 +39,9 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
         from torch_ext.interop import _onnx_export
 
         return _onnx_export.broadcast_to(input, shape, align)
+    if torch.compiler.is_compiling() and isinstance(shape, Tensor):
+        carrier = _infer_at_run_time(input.shape, shape.detach(), align)
+        return linear.broadcast_to(input, carrier.shape[:-1])
     if torch.compiler.is_compiling() or not _is_plain(shape):
         return linear.broadcast_to(input, _infer(input.shape, shape, align))
     return linear.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
@@ -107,3 +110,15 @@ def _infer(input_shape: Sequence[int], shape: Shape, align: str) -> list[int]:
 
 # Inferring a shape in Python takes as long as copying half a megabyte.
 _infer_cached = functools.lru_cache(maxsize=256)(_infer)
+
+
+@torch.library.custom_op("torch_ext::_broadcast_shape", mutates_args=())
+def _infer_at_run_time(input_shape: Sequence[int], shape: Tensor, align: str) -> Tensor:
+    """Hides a shape tensor's values from the compiler. Gives an empty tensor [*result, 0]."""
+    return shape.new_empty((*_infer(input_shape, shape, align), 0))
+
+
+@_infer_at_run_time.register_fake
+def _fake_infer(input_shape: Sequence[int], shape: Tensor, align: str) -> Tensor:
+    rank = max(len(input_shape), int(shape.numel()))
+    return shape.new_empty((*(torch.library.get_ctx().new_dynamic_size() for _ in range(rank)), 0))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ def convert(model: torch.nn.Module) -> torch.nn.Module:
     """Replaces every torch.nn.GRU and LSTM in `model`, in place, and returns it.
 
     The replacements hold the same Parameter objects, so an existing optimizer keeps working, and
-    the same hooks and parametrizations. If `model` is itself one of the two, it is left as it is
-    and its replacement is returned.
+    the same hooks and parametrizations. If `model` is itself one of the two, its replacement is
+    returned.
     """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     replaced: dict[torch.nn.Module, torch.nn.Module] = {}
 
     def visit(module: torch.nn.Module) -> torch.nn.Module:
@@ -30,17 +33,17 @@ def convert(model: torch.nn.Module) -> torch.nn.Module:
                     result._modules[name] = visit(child)
         return replaced[module]
 
-    return visit(model)
+    converted = visit(model)
+    for module in replaced.values():
+        if isinstance(module, tuple(_REPLACEMENTS)):
+            name = type(module).__name__
+            warnings.warn(f"convert left {name} as it is: a subclass may differ", stacklevel=2)
+    return converted
 
 
 def _replacement(module: Any) -> torch.nn.Module:
     original = parametrize.type_before_parametrizations(module)
     if original not in _REPLACEMENTS:
-        if isinstance(module, tuple(_REPLACEMENTS)):
-            message = (
-                f"convert left {original.__name__} as it is: a subclass may behave differently"
-            )
-            warnings.warn(message, stacklevel=2)
         return module
     result = _REPLACEMENTS[original](
         module.input_size,
@@ -54,7 +57,12 @@ def _replacement(module: Any) -> torch.nn.Module:
     )
     for name, value in vars(module).items():
         if name not in _CUDNN_BOOKKEEPING:
-            vars(result)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
+            # The tables of hooks are shared, because their handles point at them.
+            own = isinstance(value, (dict, set)) and "hook" not in name
+            vars(result)[name] = copy.copy(value) if own else value
+    for hook in result._load_state_dict_pre_hooks.values():
+        if hook.with_module:
+            hook.module = weakref.ref(result)
     if parametrize.is_parametrized(module):
         # Parametrized weights are properties of a class made for that one module.
         result.__class__ = type(type(module).__name__, (type(result),), dict(vars(type(module))))

@@ -214,4 +214,8 @@ def _run(
     weights = [weight for direction in directions for weight in direction.weights]
     options = (code, first.coupled, triples, *limits)
     output, h, c = _ops.lstm(first.input, weights, initial, batch.layout, options)
-    return output, [(h[index], c[index]) for index in range(len(directions))]
+    states = [(h[index], c[index]) for index in range(len(directions))]
+    if batch.jagged and torch.compiler.is_compiling():
+        # A graph that returns a jagged tensor may not return two views of one tensor.
+        states = [(own_h.clone(), own_c.clone()) for own_h, own_c in states]
+    return output, states

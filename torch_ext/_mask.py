@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ext._jagged import make_jagged
 from torch_ext._ops.linear import mask_offsets, mask_pack
 
 
@@ -36,9 +37,7 @@ def nested_tensor_from_tensor_mask(
         offsets, counts = mask_offsets(mask)
         total, shortest, longest, _ = counts.shape
         values = mask_pack(tensor, mask, offsets, None, total)
-        return torch.nested.nested_tensor_from_jagged(
-            values, offsets, min_seqlen=shortest, max_seqlen=longest
-        )
+        return make_jagged(values, offsets, None, shortest, longest)
     if mask.dim() == 1:
         components = list(_components(tensor[None], mask[None])[0].unbind())
     else:
@@ -67,7 +66,8 @@ def _check_arguments(tensor: Tensor, mask: Tensor, nested_dim: int, layout: obje
         problem = "must match the tensor's leading dims, or be 1 there"
     if problem:
         raise RuntimeError(
-            f"mask {problem}: got shape {list(mask.shape)} for a tensor of shape {list(tensor.shape)}"
+            f"mask {problem}: got shape {list(mask.shape)} "
+            f"for a tensor of shape {list(tensor.shape)}"
         )
     if layout is not None and (nested_dim == 0 or layout not in (torch.jagged, torch.strided)):
         raise RuntimeError(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._jagged import cached_extremes
 from torch_ext._ops.linear import mask_unpack
 
 
@@ -75,7 +76,7 @@ def _rows(nt: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 def _pad_jagged(nt: Any) -> tuple[Tensor, Tensor]:
     dim, offsets, given = nt._ragged_idx, nt.offsets(), nt.lengths()
     lengths = offsets[1:] - offsets[:-1] if given is None else given
-    width = nt._maybe_max_seqlen
+    _, width = cached_extremes(nt)
     if width is None:
         width = lengths.max().item() if len(lengths) else 0
     mask = torch.arange(width, device=nt.device) < lengths[:, None]

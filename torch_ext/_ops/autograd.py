@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _LAYOUT_TENSORS = 4  # lengths, offsets, batch_sizes, reset
 
@@ -44,6 +45,10 @@ def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list
     return list(_Forward.apply(call, input, *weights, *states, *rest[:_LAYOUT_TENSORS])[:-1])
 
 
+def may_differentiate() -> bool:
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
 def _refuse_forward_mode(*_: Any) -> None:
     raise NotImplementedError(
         "torch_ext's recurrent ops have no forward-mode derivative: use reverse mode (grad, vjp, "
@@ -69,7 +74,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, *tensors = ctx.saved_tensors
         request = _Request(ctx.call, tensors, ctx.needs_input_grad[1:])
-        run = _Backward.apply if torch.is_grad_enabled() else _Backward.forward
+        run = _Backward.apply if may_differentiate() else _Backward.forward
         results = run(request, saved, *grads[:-1], *tensors)
         return None, *_spread(results, request.positions, [None] * len(tensors))
 

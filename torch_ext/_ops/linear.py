@@ -2,17 +2,22 @@
 another of them, so they differentiate to any order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_ext._ops.fake import register_fake
 from torch_ext._ops.library import RULES, explain_missing_cuda
 
 
 class LinearOp:
-    """adjoint(grad, the first argument's shape, *the other arguments) gives the gradient."""
+    """adjoint(grad, the first argument's shape, *the other arguments) gives the gradient.
+
+    mapped(op, input, *the other arguments) runs `op` on an input with one more leading dim.
+    """
 
     def __init__(
         self,
@@ -26,15 +31,16 @@ class LinearOp:
         self.inference = getattr(torch.ops.torch_ext, f"_{name}_inference").default
         RULES.impl(self.inference, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        RULES.impl(name, partial(_Linear.apply, self), "FuncTorchDynamicLayerFrontMode")
         for op in (self.public, self.inference):
             explain_missing_cuda(op.name())
-            torch.library.register_fake(op, fake)
-            torch.library.register_vmap(op, self._vmap_rule)
+            register_fake(op, fake)
+        torch.library.register_vmap(self.inference, self._vmap_rule)
 
     def __call__(self, input: Tensor, *rest: Any) -> Tensor:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self.public(input, *rest)
-        if _is_differentiated(input) or torch._C._are_functorch_transforms_active():
+        if _is_differentiated(input):
             return _Linear.apply(self, input, *rest)
         return self.inference(input, *rest)
 
@@ -47,7 +53,8 @@ class LinearOp:
     def _vmap_rule(self, info: Any, dims: Any, input: Tensor, *rest: Any) -> tuple[Tensor, int]:
         if any(isinstance(dim, int) for dim in dims[1:]):
             raise ValueError("vmap cannot map over a mask, offsets or padding, only over the data")
-        return self.mapped(input.movedim(dims[0], 0), *rest), 0
+        # Not through __call__: an autograd.Function cannot be applied inside a batching rule.
+        return self.mapped(self.inference, input.movedim(dims[0], 0), *rest), 0
 
 
 def _is_differentiated(input: Tensor) -> bool:
@@ -87,32 +94,35 @@ def _sum_to_shape(grad: Tensor, shape: Any, _: Any) -> Tensor:
     return torch.view_as_complex(sum_to(torch.view_as_real(grad.resolve_conj()), [*shape, 2]))
 
 
-def _mapped_broadcast(input: Tensor, shape: Any) -> Tensor:
+def _mapped_broadcast(op: Any, input: Tensor, shape: Any) -> Tensor:
     count, *own = input.shape
-    return broadcast_to(input.reshape(count, *[1] * (len(shape) - len(own)), *own), [count, *shape])
+    return op(input.reshape(count, *[1] * (len(shape) - len(own)), *own), [count, *shape])
 
 
-def _mapped_sum(input: Tensor, shape: Any) -> Tensor:
+def _mapped_sum(op: Any, input: Tensor, shape: Any) -> Tensor:
     count, *own = input.shape
-    return sum_to(input, [count, *[1] * (len(own) - len(shape)), *shape]).view(count, *shape)
+    return op(input, [count, *[1] * (len(own) - len(shape)), *shape]).view(count, *shape)
+
+
+def _mapped_as_feature(op: Any, input: Tensor, *rest: Any) -> Tensor:
+    return op(input.movedim(0, -1), *rest).movedim(-1, 0)
 
 
 broadcast_to: LinearOp = LinearOp("broadcast_to", _fake_resize, _sum_to_shape, _mapped_broadcast)
 sum_to: LinearOp = LinearOp(
     "sum_to", _fake_resize, lambda grad, shape, _: broadcast_to(grad, list(shape)), _mapped_sum
 )
-# Under vmap the mapped dim travels as one more feature dim.
 mask_pack: LinearOp = LinearOp(
     "mask_pack",
     lambda input, mask, offsets, lengths, rows: input.new_empty((rows, *input.shape[2:])),
     lambda grad, shape, *rest: mask_unpack(grad, *rest[:3], None),
-    lambda input, *rest: mask_pack(input.movedim(0, -1), *rest).movedim(-1, 0),
+    _mapped_as_feature,
 )
 mask_unpack: LinearOp = LinearOp(
     "mask_unpack",
     lambda values, mask, *_: values.new_empty((*mask.shape, *values.shape[1:])),
     lambda grad, shape, *rest: mask_pack(grad, *rest[:3], shape[0]),
-    lambda values, *rest: mask_unpack(values.movedim(0, -1), *rest).movedim(-1, 0),
+    _mapped_as_feature,
 )
 
 # Gives the offsets, and an empty tensor of shape [total, shortest, longest, 0].

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_ext._ops import autograd, vmap
+from torch_ext._ops.fake import register_fake
 from torch_ext._ops.library import RULES, explain_missing_cuda
 from torch_ext._ops.shapes import Shapes
 
@@ -35,13 +36,15 @@ class SequenceOp:
         for each in names[1:]:
             RULES.impl(each, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        RULES.impl(name, self._under_transform, "FuncTorchDynamicLayerFrontMode")
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(self.public, device, torch.float32)
         for op in (self.public, self.inference):
-            torch.library.register_fake(op, lambda *args: self._fake_forward(*args)[:-1])
-            torch.library.register_vmap(op, vmap.as_larger_batch(op, state_batch_dim))
+            register_fake(op, lambda *args: self._fake_forward(*args)[:-1])
+        larger_batch = vmap.as_larger_batch(self.inference, state_batch_dim)
+        torch.library.register_vmap(self.inference, larger_batch)
         for op, fake in ((self.forward, self._fake_forward), (self.backward, _fake_backward)):
-            torch.library.register_fake(op, fake)
+            register_fake(op, fake)
             torch.library.register_vmap(op, vmap.one_by_one(op))
 
     def __call__(
@@ -52,13 +55,11 @@ class SequenceOp:
         layout: tuple[Any, ...],
         options: tuple[Any, ...],
     ) -> Sequence[Tensor]:
-        if torch._C._are_functorch_transforms_active():
-            # torch.func sees through an autograd.Function only from above the dispatcher.
-            input, weights, states = _autocast(input, weights, states)
-            if not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
-                return self.inference(input, weights, states, *layout, *options)
-            return autograd.apply(self, input, weights, states, *layout, *options)
-        if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._is_any_autocast_enabled()
+            or torch._C._are_functorch_transforms_active()
+        ):
             if torch.onnx.is_in_onnx_export():
                 from torch_ext.interop import _onnx_export
 
@@ -67,6 +68,13 @@ class SequenceOp:
         if _is_differentiated(input, weights, states):
             return autograd.apply(self, input, weights, states, *layout, *options)
         return self.inference(input, weights, states, *layout, *options)
+
+    def _under_transform(self, *args: Any) -> Sequence[Tensor]:
+        """torch.func sees through an autograd.Function only before it unwraps the tensors."""
+        args = (*_autocast(*args[:3]), *args[3:])
+        if autograd.may_differentiate():
+            return autograd.apply(self, *args)
+        return self.inference(*args)
 
     def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
         if _is_differentiated(*args[:3]):
@@ -86,7 +94,9 @@ class SequenceOp:
         batch_first: bool,
         *options: Any,
     ) -> list[Tensor]:
-        if batch_sizes is not None:
+        if type(batch_sizes) is Tensor:  # real, beside meta data
+            batch, rows = int(batch_sizes[:1].sum()), input.shape[0]
+        elif batch_sizes is not None:
             batch, rows = torch.library.get_ctx().new_dynamic_size(), input.shape[0]
         elif offsets is not None:
             batch, rows = offsets.shape[0] - 1, input.shape[0]

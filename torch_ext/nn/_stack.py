@@ -84,6 +84,8 @@ class RecurrentStack(torch.nn.Module):
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
         for name, parameter in self.named_parameters():
+            if "." in name and not name.startswith("parametrizations."):
+                continue  # of a submodule that a subclass added
             if "weight_ln" in name:
                 torch.nn.init.ones_(parameter)
             else:
@@ -104,7 +106,8 @@ class RecurrentStack(torch.nn.Module):
 
     def extra_repr(self) -> str:
         parts = [str(self.input_size), str(self.hidden_size)]
-        for name, argument in list(inspect.signature(type(self)).parameters.items())[2:]:
+        ours = next(cls for cls in type(self).__mro__ if RecurrentStack in cls.__bases__)
+        for name, argument in list(inspect.signature(ours).parameters.items())[2:]:
             if name in vars(self) and getattr(self, name) != argument.default:
                 parts.append(f"{name}={getattr(self, name)!r}")
         return ", ".join(parts)

@@ -14,8 +14,12 @@ def svdf(operands: Sequence[Any]) -> list[Tensor]:
     checked = Operands(operands, _NAMES, input_rank=2)
     batch, features = checked.input.shape
     feature = checked.tensor(1, None, features)
+    if feature.shape[0] == 0:
+        checked.refuse(1, "must have at least one row, got 0")
     time = checked.tensor(2, feature.shape[0], None)
     filters, memory = time.shape
+    if memory == 0:
+        checked.refuse(2, "must have at least one column, got 0")
     rank = checked.integer(5)
     if rank < 1 or filters % rank:
         checked.refuse(5, f"must be positive and divide the {filters} filters, got {rank}")

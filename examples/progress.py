@@ -1,0 +1,15 @@
+"""The examples' progress bar."""
+
+import sys
+
+WIDTH = 24
+
+
+def show_progress(title: str, step: int, steps: int, loss: float) -> None:
+    """Redraws one line on a terminal; a log gets only the finished line."""
+    bar = "#" * (WIDTH * step // steps)
+    line = f"{title} [{bar:{WIDTH}}] {step}/{steps}  loss {loss:.4f}"
+    if step == steps:
+        print(line, flush=True)
+    elif sys.stdout.isatty():
+        print(line, end="\r", flush=True)

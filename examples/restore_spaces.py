@@ -1,0 +1,168 @@
+"""Trains a bidirectional GRU to put spaces back into sentences, and times it beside torch.nn."""
+
+import argparse
+import copy
+import random
+import re
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import torch
+from progress import show_progress
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+import torch_ext
+
+EMBEDDING, HIDDEN, BATCH = 32, 96, 32
+MIN_WORDS, MAX_CHARACTERS, MIN_SENTENCES = 3, 200, 20
+TIMED_STEPS = 20
+
+
+class Batch(NamedTuple):
+    characters: PackedSequence
+    ends_word: Tensor  # one for each row of characters.data
+
+
+class Tagger(torch.nn.Module):
+    """Plain PyTorch, until `torch_ext.convert` swaps its GRU."""
+
+    def __init__(self, alphabet_size: int) -> None:
+        super().__init__()
+        self.embedding = torch.nn.Embedding(alphabet_size + 1, EMBEDDING, padding_idx=0)
+        self.gru = torch.nn.GRU(EMBEDDING, HIDDEN, bidirectional=True)
+        self.classifier = torch.nn.Linear(2 * HIDDEN, 1)
+
+    def forward(self, characters: PackedSequence) -> Tensor:
+        """For each character, the logit of a space after it."""
+        hidden, _ = self.gru(characters._replace(data=self.embedding(characters.data)))
+        return self.classifier(hidden.data).squeeze(1)
+
+
+def split_sentences(text: str) -> list[str]:
+    """Distinct sentences, so that none is both learned and held out. Long ones are cut short."""
+    pieces = (" ".join(piece.split()) for piece in re.split(r"(?<=[.!?])\s+|\n\s*\n", text))
+    sentences = (piece[:MAX_CHARACTERS].rstrip() for piece in pieces)
+    return sorted({sentence for sentence in sentences if len(sentence.split()) >= MIN_WORDS})
+
+
+def encode(sentence: str, alphabet: dict[str, int]) -> Tensor:
+    """[characters, 2]: each one's code, which is 0 if unknown, and whether a space followed it."""
+    pairs = zip(sentence, sentence[1:] + ".", strict=True)
+    return torch.tensor([(alphabet.get(own, 0), after == " ") for own, after in pairs if own != " "])
+
+
+def make_batches(sentences: list[Tensor]) -> list[Batch]:
+    batches = []
+    for first in range(0, len(sentences), BATCH):
+        packed = pack_sequence(sentences[first : first + BATCH], enforce_sorted=False)
+        batches.append(Batch(packed._replace(data=packed.data[:, 0]), packed.data[:, 1].float()))
+    return batches
+
+
+def make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), fused=True)
+
+
+def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
+    logits = model(batch.characters)
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.ends_word)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def train(model: torch.nn.Module, batches: list[Batch], epochs: int) -> None:
+    optimizer, steps = make_optimizer(model), len(batches)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, total_steps=epochs * steps)
+    for epoch in range(epochs):
+        total = 0.0
+        for step, index in enumerate(torch.randperm(steps).tolist(), 1):
+            total += train_step(model, optimizer, batches[index])
+            schedule.step()
+            show_progress(f"epoch {epoch + 1}/{epochs}", step, steps, total / step)
+
+
+@torch.no_grad()
+def f1_score(model: torch.nn.Module, batches: list[Batch]) -> float:
+    predicted = torch.cat([model(batch.characters) > 0 for batch in batches])
+    actual = torch.cat([batch.ends_word > 0 for batch in batches])
+    return float(2 * (predicted & actual).sum() / (predicted.sum() + actual.sum()))
+
+
+@torch.no_grad()
+def show_restored(model: torch.nn.Module, sentences: list[str], alphabet: dict[str, int]) -> None:
+    characters = make_batches([encode(sentence, alphabet) for sentence in sentences])[0].characters
+    spaces = unpack_sequence(characters._replace(data=model(characters) > 0))
+    for sentence, own_spaces in zip(sentences, spaces, strict=True):
+        squeezed = sentence.replace(" ", "")
+        pairs = zip(squeezed, own_spaces.tolist(), strict=True)
+        print(f"  {squeezed}\n  {''.join(own + ' ' * space for own, space in pairs)}\n")
+
+
+def seconds_per_step(models: list[torch.nn.Module], batches: list[Batch]) -> list[float]:
+    """Medians. The models take turns on each batch, so that a busy machine slows them alike."""
+    optimizers = [make_optimizer(model) for model in models]
+    timings: list[list[float]] = [[] for _ in models]
+    for step in range(TIMED_STEPS):
+        for model, optimizer, own in zip(models, optimizers, timings, strict=True):
+            start = time.perf_counter()
+            train_step(model, optimizer, batches[step % len(batches)])
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in timings]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8 text; Python's own help pages by default"
+    )
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    if args.epochs < 1:
+        parser.error(f"--epochs must be at least 1, got {args.epochs}")
+    try:
+        text = args.text.read_text("utf-8-sig") if args.text else "\n\n".join(topics.values())
+    except (OSError, UnicodeError) as error:
+        parser.error(f"--text must be a UTF-8 text file: {error}")
+    if "\0" in text:
+        parser.error("--text must be a UTF-8 text file, got NUL bytes as in UTF-16 or binary data")
+    sentences = split_sentences(text)
+    if len(sentences) < MIN_SENTENCES:
+        parser.error(
+            f"--text must hold at least {MIN_SENTENCES} different sentences of {MIN_WORDS} words "
+            f"or more, got {len(sentences)}"
+        )
+
+    random.Random(args.seed).shuffle(sentences)
+    held_out, training = sentences[: len(sentences) // 10], sentences[len(sentences) // 10 :]
+    alphabet = {own: code for code, own in enumerate(sorted(set("".join(training))), 1)}
+    batches = make_batches([encode(sentence, alphabet) for sentence in training])
+    print(f"{len(training)} training and {len(held_out)} held-out sentences")
+
+    torch.manual_seed(args.seed)
+    plain = Tagger(len(alphabet))
+    model = torch_ext.convert(copy.deepcopy(plain))
+    train(model, batches, args.epochs)
+
+    print("\nheld-out sentences, without their spaces and restored:")
+    show_restored(model, sorted(held_out, key=lambda each: abs(len(each) - 80))[:4], alphabet)
+    score = f1_score(model, make_batches([encode(sentence, alphabet) for sentence in held_out]))
+    print(f"held-out F1: {score:.3f}")
+
+    plain.load_state_dict(model.state_dict())
+    ours, theirs = seconds_per_step([model, plain], batches)
+    print(
+        f"training step: {1e3 * ours:.1f} ms with torch_ext, {1e3 * theirs:.1f} ms with torch.nn "
+        f"({theirs / ours:.1f}x), on {torch.get_num_threads()} thread(s)"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The examples, end to end on tiny generated data."""
+
+import importlib
+import itertools
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+WORDS = ("a", "bb", "ccc", "dé")
+TEXT = "\n".join(" ".join(words) + "." for words in itertools.permutations(WORDS))
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
+    return importlib.import_module
+
+
+@pytest.fixture
+def restore(load, tmp_path, capsys):
+    def run(content, epochs=1):
+        (tmp_path / "text").write_bytes(content)
+        load("restore_spaces").main(["--text", str(tmp_path / "text"), "--epochs", str(epochs)])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_restore_spaces_learns(restore):
+    printed = restore(TEXT.encode(), epochs=30)
+    assert "22 training and 2 held-out" in printed and "held-out F1: 1.000" in printed
+    assert re.search(r"[\d.]+ ms with torch_ext, [\d.]+ ms with torch.nn", printed)
+
+
+def test_restore_spaces_reads_windows_text_alike(restore):
+    plain, windows = TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")
+    assert restore(windows).split("training step")[0] == restore(plain).split("training step")[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (TEXT.encode("cp1252"), "must be a UTF-8 text file"),
+        (TEXT.encode("utf-16"), "must be a UTF-8 text file"),
+        (TEXT.replace("é", "e").encode("utf-16-le"), "NUL bytes"),
+        (b"", "at least 20 different sentences"),
+    ],
+    ids=["cp1252", "utf-16", "utf-16-le", "empty"],
+)
+def test_restore_spaces_refuses_with_the_cause(content, cause, restore, capsys):
+    with pytest.raises(SystemExit):
+        restore(content)
+    assert cause in capsys.readouterr().err
+
+
+@pytest.fixture
+def spotter(load):
+    pytest.importorskip("soundfile")
+    return load("keyword_spotter")
+
+
+@pytest.fixture
+def tones(spotter, tmp_path):
+    """Two words, each a tone, in several sample formats, rates and channel counts."""
+    formats = [("PCM_16", 8000, 1), ("PCM_24", 44100, 2), ("FLOAT", 16000, 1)]
+    for split, (label, hertz) in itertools.product(("train", "test"), [("lo", 400), ("hi", 2000)]):
+        (tmp_path / split / label).mkdir(parents=True)
+        for subtype, rate, channels in formats:
+            tone = (2 * math.pi * hertz / rate * torch.arange(rate // 5)).sin()
+            samples = 0.3 * tone[:, None] + 0.01 * torch.randn(len(tone), channels)
+            path = tmp_path / split / label / f"{subtype}.wav"
+            spotter.soundfile.write(path, samples.numpy(), rate, subtype)
+    return tmp_path
+
+
+def test_keyword_spotter_learns_and_streams(spotter, tones, capsys):
+    spotter.main([str(tones), "--epochs", "10"])
+    printed = capsys.readouterr().out
+    assert "test accuracy: 100.0%" in printed
+    assert float(re.search(r"largest difference: (\S+)", printed)[1]) < 1e-5
+
+
+def test_keyword_spotter_names_what_it_cannot_read(spotter, tones, capsys):
+    (tones / "train" / "lo" / "broken.wav").write_text("not audio")
+    for folder, cause in ((tones, "broken.wav"), (tones / "train", "train/<label>/*.wav")):
+        with pytest.raises(SystemExit):
+            spotter.main([str(folder)])
+        assert cause in capsys.readouterr().err
+
+
+def test_keyword_spotter_deploys_its_normalisation(spotter):
+    features = 3 * torch.randn(9, spotter.BANDS) - 10
+    model = spotter.Spotter(features, 2)
+    assert_close(model.deployable()[0](features), model.normalise(features))
+
+
+def test_keyword_spotter_writes_a_file_that_litert_runs(spotter, tones, capsys):
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    spotter.main([str(tones), "--epochs", "10", "--tflite", str(tones / "model.tflite")])
+    printed = re.search(r"whole: (.*) ->", capsys.readouterr().out)[1]
+    interpreter = litert.Interpreter(str(tones / "model.tflite"))
+    interpreter.allocate_tensors()
+    (source,), (target,) = interpreter.get_input_details(), interpreter.get_output_details()
+    scores = []
+    for frame in spotter.read_folder(tones)[2][0].features:
+        interpreter.set_tensor(source["index"], frame[None].numpy())
+        interpreter.invoke()
+        scores.append(torch.from_numpy(interpreter.get_tensor(target["index"])))
+    # The scores are printed with two decimals.
+    want = pytest.approx([float(score) for score in printed.split()], abs=0.0051)
+    assert torch.cat(scores).mean(0).tolist() == want
