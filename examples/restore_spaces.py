@@ -53,7 +53,9 @@ def split_sentences(text: str) -> list[str]:
 def encode(sentence: str, alphabet: dict[str, int]) -> Tensor:
     """[characters, 2]: each one's code, which is 0 if unknown, and whether a space followed it."""
     pairs = zip(sentence, sentence[1:] + ".", strict=True)
-    return torch.tensor([(alphabet.get(own, 0), after == " ") for own, after in pairs if own != " "])
+    return torch.tensor(
+        [(alphabet.get(own, 0), after == " ") for own, after in pairs if own != " "]
+    )
 
 
 def make_batches(sentences: list[Tensor]) -> list[Batch]:

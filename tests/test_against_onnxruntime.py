@@ -98,7 +98,9 @@ def check_lstm(device, direction, names, input_forget, clip):
         i, o, f, *candidate = tensor.to(device).split(H)
         return torch.cat([*([-i] if input_forget else [i, f]), *candidate, o])
 
-    sides = {"forward": ["forward"], "reverse": ["backward"]}.get(direction, ["forward", "backward"])
+    sides = {"forward": ["forward"], "reverse": ["backward"]}.get(
+        direction, ["forward", "backward"]
+    )
     arguments = {"activations": activations or None, "clip": clip, "sequence_lengths": LENGTHS}
     for d, side in enumerate(sides):
         parts = weight[d], recurrence[d], bias[d].view(2, -1).sum(0), peephole[d]

@@ -70,7 +70,12 @@ def test_jagged_residual(make, device):
 
 @pytest.mark.parametrize(
     "convert",
-    [tuple, np.array, lambda n: list(torch.tensor(n)), lambda n: torch.tensor(n, dtype=torch.uint8)],
+    [
+        tuple,
+        np.array,
+        lambda n: list(torch.tensor(n)),
+        lambda n: torch.tensor(n, dtype=torch.uint8),
+    ],
     ids=["tuple", "numpy", "scalar tensors", "uint8"],
 )
 def test_kinds_of_lengths(convert, device):
@@ -93,7 +98,9 @@ def test_chunks_equal_the_whole(kind, chunk, device):
     layer, x = make_layer(kind, device), random(4, 6, FEATURES, device=device)
     lengths, outputs, state = torch.tensor(LENGTHS), [], None
     for index, part in enumerate(x.split(chunk, 1)):
-        output, state = layer(part, state, lengths=(lengths - index * chunk).clamp(0, part.shape[1]))
+        output, state = layer(
+            part, state, lengths=(lengths - index * chunk).clamp(0, part.shape[1])
+        )
         outputs.append(output)
     assert_close(
         with_gradients((torch.cat(outputs, 1), state), x, layer),

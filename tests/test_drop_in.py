@@ -95,7 +95,9 @@ def test_state_dicts_load_both_ways(name, options, assign, device):
     pair, x = make_pair(name, device, **options), random(4, 2, 3, device=device)
     for source, target in (pair, pair[::-1]):
         source.reset_parameters()
-        target.load_state_dict({k: v.clone() for k, v in source.state_dict().items()}, assign=assign)
+        target.load_state_dict(
+            {k: v.clone() for k, v in source.state_dict().items()}, assign=assign
+        )
         target.flatten_parameters()
         assert_close(target(x), source(x))
 

@@ -34,7 +34,9 @@ def refusals(function, defaults, *changes):
 def test_schemas():
     names = (*OPS, "_svdf_backward", "mask_offsets", "mask_pack", "mask_unpack")
     ops = (getattr(torch.ops.torch_ext, name) for name in (*names, "broadcast_to", "sum_to"))
-    assert_expected_inline("".join(f"{op.default._schema}\n" for op in ops), """\
+    assert_expected_inline(
+        "".join(f"{op.default._schema}\n" for op in ops),
+        """\
 torch_ext::gru(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int direction, bool final_only, bool linear_before_reset, bool reset_gate_first, float[]? activations, float clip) -> Tensor[]
 torch_ext::lstm(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int direction, bool coupled, float[]? activations, float clip, float cell_clip, float proj_clip) -> Tensor[]
 torch_ext::svdf(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int rank, float[]? activation) -> Tensor[]
@@ -44,7 +46,8 @@ torch_ext::mask_pack(Tensor input, Tensor mask, Tensor offsets, Tensor? lengths,
 torch_ext::mask_unpack(Tensor values, Tensor mask, Tensor offsets, Tensor? lengths, Tensor? padding) -> Tensor
 torch_ext::broadcast_to(Tensor input, SymInt[] shape) -> Tensor
 torch_ext::sum_to(Tensor input, SymInt[] shape) -> Tensor
-""")
+""",
+    )
 
 
 def test_gru():
@@ -68,7 +71,9 @@ def test_gru():
         {"activations": ["tanh", None]},
         {"clip": 0},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 TypeError: input must be a tensor, got ndarray
 RuntimeError: input must have shape [time, batch, features], got [2, 3]
 RuntimeError: input must be float32, float64, float16 or bfloat16, got int64
@@ -85,7 +90,8 @@ ValueError: outputs must be 'both', 'sequence' or 'single', got 'last'
 ValueError: activations must be a list of 2 for each of the 1 direction(s), or one such set for all; got ['tanh']
 TypeError: an activation must be a name or an Activation, got None
 ValueError: clip must be a positive number or None, got 0
-""")
+""",
+    )
 
 
 def test_lstm():
@@ -112,7 +118,9 @@ def test_lstm():
         {"cell_clip": -1},
         {"proj_clip": torch.nan},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 ValueError: lstm needs forward or backward weights, got neither
 TypeError: forward must be an LSTMWeights or None, got tuple
 TypeError: forward.recurrent must be a tensor, got NoneType
@@ -131,7 +139,8 @@ ValueError: forward.aux must be torch.float32 of shape [16, 3], got torch.float3
 ValueError: aux_input must have the input's leading shape [5, 2] on cpu, got shape [4, 2, 2] on cpu
 ValueError: cell_clip must be a positive number or None, got -1
 ValueError: proj_clip must be a positive number or None, got nan
-""")
+""",
+    )
 
 
 def test_svdf():
@@ -146,7 +155,9 @@ def test_svdf():
         {"state": zeros(2, 16)},
         {"rank": 3},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 RuntimeError: input must have shape [time, batch, features], got [3]
 RuntimeError: weights_feature must have shape [4, 3] (filters, input's features), got [4, 2]
 RuntimeError: weights_time must have shape [4, 5] (filters, memory), got [3, 5]
@@ -154,7 +165,8 @@ RuntimeError: weights_time must be a matrix with 1 to 16777216 columns, got shap
 RuntimeError: bias must have shape [2] (filters / rank), got [4]
 RuntimeError: state must have shape [2, 20] (batch, filters * memory), got [2, 16]
 RuntimeError: rank must be positive and divide the 4 filters, got 3
-""")
+""",
+    )
 
 
 def test_activations():
@@ -167,13 +179,16 @@ def test_activations():
         {"alpha": torch.inf},
         {"name": "celu", "alpha": 0},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 ValueError: activation must be one of identity, linear, relu, leaky_relu, thresholded_relu, sigmoid, hard_sigmoid, tanh, scaled_tanh, elu, scaled_elu, celu, softsign, softplus, parametric_softplus, shrink, gelu, relu1, relu6; got 'swish'
 ValueError: activation 'linear' needs a finite alpha, got None
 ValueError: activation 'elu' takes no beta, got 1
 ValueError: activation 'elu' needs a finite alpha, got inf
 ValueError: activation 'celu' needs a positive alpha, got 0
-""")
+""",
+    )
 
 
 def test_batches():
@@ -198,7 +213,9 @@ def test_batches():
         {"input": PACKED, "hx": zeros(1, 3, 4)},
         {"input": X[:, 0], "hx": zeros(1, 1, 4)},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 RuntimeError: lengths[0] must lie in [0, 5], got 6
 RuntimeError: lengths[1] must lie in [0, 5], got -1
 RuntimeError: lengths must have one entry for each of the 2 sequences, got 1
@@ -216,7 +233,8 @@ RuntimeError: hx must have shape [1, batch, size], starting with layers * direct
 RuntimeError: the initial state must have shape [1, 2, 4] (directions, batch, size), got [1, 3, 4]
 RuntimeError: hx must have shape [1, 2, size], starting with layers * directions, got shape [1, 3, 4]
 RuntimeError: hx must have shape [1, size], starting with layers * directions, got shape [1, 1, 4]
-""")
+""",
+    )
 
 
 def test_modules():
@@ -232,7 +250,9 @@ def test_modules():
     )
     texts += refusals(nn.LSTM(3, 4), {"input": X}, {"hx": zeros(1, 2, 4)})
     texts += refusals(nn.SVDF(3, 4, 2).step, {"frame": X[0]}, {"frame": X}, {"state": zeros(8)})
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 ValueError: hidden_size must be at least 1, got 0
 TypeError: input_size must be an int, got float
 ValueError: dropout must be a probability in [0, 1], got 2
@@ -242,7 +262,8 @@ ValueError: activations must be a list of 3 for each of the 1 direction(s), or o
 TypeError: hx must be a pair of tensors (h, c), got shape [1, 2, 4]
 ValueError: frame must be dense, of shape [B, I], got 3 dims
 RuntimeError: state must have shape [2, 8] (batch, filters * memory), got [8]
-""")
+""",
+    )
 
 
 def test_the_op_itself():
@@ -268,7 +289,9 @@ def test_the_op_itself():
         {"input": rows, "batch_sizes": torch.tensor([3, 4])},
         {"input": rows, "batch_sizes": torch.tensor([3, 3])},
     )
-    assert_expected_inline(texts, """\
+    assert_expected_inline(
+        texts,
+        """\
 RuntimeError: weights must have 4 entries, got 0
 RuntimeError: weight must be a tensor, got None
 RuntimeError: states must have 1 entries, got 0
@@ -282,7 +305,8 @@ RuntimeError: offsets must rise within [0, 7], got 5 then 3 at index 1
 RuntimeError: lengths[1] must lie in [0, 2], got 3
 RuntimeError: batch_sizes must be positive, never rise, and add up to 7, got 4 at index 1
 RuntimeError: batch_sizes must add up to 7, got 6
-""")
+""",
+    )
 
 
 FAULTS = {

@@ -218,7 +218,11 @@ def test_each_operand_is_checked(index):
         ({}, {48: True}, "operand 48 (activation) must be a Python int or a torch.int32 scalar"),
         ({}, {49: -1.0}, "operand 49 (cell_clip) must be zero or positive, got -1.0"),
         ({}, {50: torch.nan}, "operand 50 (proj_clip) must be zero or positive, got nan"),
-        ({}, {50: np.float16(1)}, "operand 50 (proj_clip) must be a Python float or a torch.float32"),
+        (
+            {},
+            {50: np.float16(1)},
+            "operand 50 (proj_clip) must be a Python float or a torch.float32",
+        ),
         ({}, {51: False}, "operand 51 (merge_outputs) must be True for 1 output(s), got False"),
         ({}, {52: 1}, "operand 52 (time_major) must be a Python bool"),
     ],

@@ -1,5 +1,8 @@
 """Faults reported against other recurrent libraries, each with the right value."""
 
+import time
+import timeit
+
 import pytest
 import torch
 from cases import OPS, make_case
@@ -175,6 +178,19 @@ def test_vanishing_gradients_leave_the_floating_point_mode_alone(name, flushing,
     got = torch.autograd.grad(ours(x.float())[0][-1].sum(), [x, *ours.parameters()])
     assert flushed_share() == before
     assert_close([g.float() for g in got], [g.float() for g in want])
+
+
+@pytest.mark.parametrize("cell", [nn.GRU, nn.LSTM])
+def test_vanishing_gradients_take_the_usual_time(cell, set_threads):
+    set_threads(1)
+    output = cell(FEATURES, 32)(torch.randn(2000, 4, FEATURES))[0]
+
+    def seconds(loss):
+        """Processor time, which a busy machine hardly changes."""
+        timer = timeit.Timer(lambda: loss.backward(retain_graph=True), timer=time.thread_time)
+        return min(timer.repeat(5, 1))
+
+    assert seconds(output[-1].sum()) < 3 * seconds(output.sum())
 
 
 @every_op

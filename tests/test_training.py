@@ -168,7 +168,9 @@ def test_computed_weights(kind, apply, device):
 
 @every_layer
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["deepcopy", "pickle"]
+    "duplicate",
+    [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))],
+    ids=["deepcopy", "pickle"],
 )
 def test_copies_are_equal_and_independent(kind, duplicate, device):
     layer, x = make_layer(kind, device), random(3, 4, FEATURES, device=device)

@@ -77,7 +77,8 @@ class Batch:
 
     def wrap(self, values: Tensor) -> Any:
         if self.packed:
-            return self.source._replace(data=values)
+            # Not `_replace`, for which dynamo gives an empty tuple.
+            return PackedSequence(values, *self.source[1:])
         return jagged_like(values, self.source) if self.jagged else values
 
 

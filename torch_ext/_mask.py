@@ -90,7 +90,8 @@ def _components(tensor: Tensor, mask: Tensor) -> list[Tensor]:
 
 def _selected_shapes(mask: Tensor) -> list[list[int]]:
     """Along each dim, a row keeps the slices that hold a true; these must agree in shape."""
-    sizes, occupied = [], mask
+    sizes: list[Tensor] = []
+    occupied = mask
     for dim in range(mask.dim() - 1, 0, -1):
         counts = occupied.sum(-1).reshape(len(mask), -1)
         most = counts.amax(1, keepdim=True)

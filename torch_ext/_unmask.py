@@ -96,7 +96,7 @@ def _pad_strided(nt: Tensor) -> tuple[Tensor, Tensor]:
     sizes = [max(along) for along in zip(*(part.shape for part in components), strict=True)]
     mask = torch.zeros((len(components), *sizes), dtype=torch.bool, device=nt.device)
     for row, component in enumerate(components):
-        mask[(row, *map(slice, component.shape))] = True
+        mask[row][tuple(slice(size) for size in component.shape)] = True
     values = torch.cat([component.flatten() for component in components])
     offsets = torch.tensor([0, *(part.numel() for part in components)], device=nt.device).cumsum(0)
     flat = mask.view(len(mask), mask[0].numel())

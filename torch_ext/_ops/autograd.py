@@ -125,6 +125,6 @@ def _spread(items: Sequence[Any], positions: Sequence[int], rest: Sequence[Any])
 
 
 for _function in (_Forward, _Backward):
-    _function.jvp = staticmethod(_refuse_forward_mode)  # type: ignore[method-assign]
+    _function.jvp = staticmethod(_refuse_forward_mode)  # type: ignore[assignment, method-assign]
     # Function.apply asks for this on every call.
     _function.forward.__signature__ = inspect.signature(_function.forward)  # type: ignore

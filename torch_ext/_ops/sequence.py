@@ -17,6 +17,7 @@ from torch_ext._ops.library import RULES, explain_missing_cuda
 from torch_ext._ops.shapes import Shapes
 
 OptionalTensors = Sequence[Tensor | None]
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class SequenceOp:
@@ -37,7 +38,7 @@ class SequenceOp:
             RULES.impl(each, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         RULES.impl(name, self._under_transform, "FuncTorchDynamicLayerFrontMode")
-        for device in ("cpu", "cuda"):
+        for device in _AUTOCAST_DEVICES:
             torch.library.register_autocast(self.public, device, torch.float32)
         for op in (self.public, self.inference):
             register_fake(op, lambda *args: self._fake_forward(*args)[:-1])
@@ -64,7 +65,8 @@ class SequenceOp:
                 from torch_ext.interop import _onnx_export
 
                 return getattr(_onnx_export, self.name)(input, weights, states, *layout, *options)
-            return self.public(input, weights, states, *layout, *options)
+            # The compiler of torch 2.10 skips the op's own autocast rule.
+            return self.public(*_autocast(input, weights, states), *layout, *options)
         if _is_differentiated(input, weights, states):
             return autograd.apply(self, input, weights, states, *layout, *options)
         return self.inference(input, weights, states, *layout, *options)
@@ -94,6 +96,7 @@ class SequenceOp:
         batch_first: bool,
         *options: Any,
     ) -> list[Tensor]:
+        batch: Any
         if type(batch_sizes) is Tensor:  # real, beside meta data
             batch, rows = int(batch_sizes[:1].sum()), input.shape[0]
         elif batch_sizes is not None:
@@ -136,7 +139,8 @@ def _is_differentiated(input: Tensor, weights: OptionalTensors, states: Optional
 
 def _autocast(input: Tensor, *groups: OptionalTensors) -> Any:
     """What the public op's autocast rule does."""
-    if not (torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)):
+    device = input.device.type
+    if device not in _AUTOCAST_DEVICES or not torch.is_autocast_enabled(device):
         return input, *groups
 
     def widen(t: Tensor | None) -> Tensor | None:

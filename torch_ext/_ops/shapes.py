@@ -1,4 +1,8 @@
-"""The shapes of the sequence ops' results, for fake and meta tensors. Sizes may be symbolic."""
+"""The shapes of the sequence ops' results, for fake and meta tensors.
+
+The batch size and the rows may be symbolic. The weights' sizes are made concrete: their products
+with a jagged tensor's batch size would lead to guards that the compiler cannot evaluate.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +16,7 @@ class Shapes(NamedTuple):
 
 
 def gru(batch: int, rows: int, weights: Any, direction: int, final_only: bool, *_: Any) -> Shapes:
-    count, size = 2 if direction == BIDIRECTIONAL else 1, weights[1].shape[1]
+    count, size = 2 if direction == BIDIRECTIONAL else 1, int(weights[1].shape[1])
     return Shapes(
         0 if final_only else count * size, [(count, batch, size)], (count, rows, 5 * size)
     )
@@ -20,7 +24,7 @@ def gru(batch: int, rows: int, weights: Any, direction: int, final_only: bool, *
 
 def lstm(batch: int, rows: int, weights: Any, direction: int, coupled: bool, *_: Any) -> Shapes:
     count = 2 if direction == BIDIRECTIONAL else 1
-    sums, outputs = weights[1].shape
+    sums, outputs = map(int, weights[1].shape)
     cells = sums // (3 if coupled else 4)
     # The record of csrc/cells/lstm.h.
     record = sums + 2 * cells + outputs
@@ -32,7 +36,7 @@ def lstm(batch: int, rows: int, weights: Any, direction: int, coupled: bool, *_:
 
 
 def svdf(batch: int, rows: int, weights: Any, rank: int, *_: Any) -> Shapes:
-    filters, memory = weights[1].shape
+    filters, memory = map(int, weights[1].shape)
     units = filters // rank
     saved = (rows + batch * (memory - 1)) * filters + rows * units
     return Shapes(units, [(batch, filters * memory)], (saved,))

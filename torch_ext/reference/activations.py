@@ -56,7 +56,7 @@ def _apply(name: str, alpha: float, beta: float, x: Tensor) -> Tensor:
 
 
 def decode(triples: Sequence[float] | None, direction: int, *usual: str) -> list[Function]:
-    """One direction's functions from an op's (kind, alpha, beta) triples, or else the usual ones."""
+    """One direction's functions from an op's (kind, alpha, beta) triples, or the usual ones."""
     if triples is None:
         return [partial(_apply, name, 0.0, 0.0) for name in usual]
     own = triples[3 * len(usual) * direction :]
