@@ -6,6 +6,7 @@ import random
 import re
 import statistics
 import time
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -135,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--text must be a UTF-8 text file: {error}")
     if "\0" in text:
         parser.error("--text must be a UTF-8 text file, got NUL bytes as in UTF-16 or binary data")
-    sentences = split_sentences(text)
+    sentences = split_sentences(unicodedata.normalize("NFC", text))
     if len(sentences) < MIN_SENTENCES:
         parser.error(
             f"--text must hold at least {MIN_SENTENCES} different sentences of {MIN_WORDS} words "

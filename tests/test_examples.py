@@ -36,9 +36,10 @@ def test_restore_spaces_learns(restore):
     assert re.search(r"[\d.]+ ms with torch_ext, [\d.]+ ms with torch.nn", printed)
 
 
-def test_restore_spaces_reads_windows_text_alike(restore):
-    plain, windows = TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")
-    assert restore(windows).split("training step")[0] == restore(plain).split("training step")[0]
+def test_restore_spaces_reads_other_spellings_alike(restore):
+    other = TEXT.replace("\n", "\r\n").replace("é", "e\u0301").encode("utf-8-sig")
+    got, want = (restore(content).split("training step")[0] for content in (other, TEXT.encode()))
+    assert got == want
 
 
 @pytest.mark.parametrize(
