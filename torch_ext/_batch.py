@@ -7,23 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_ext._jagged import jagged_like
+
 Lengths = Tensor | Sequence[int]
 
 
 def check_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-
-
-def jagged_like(values: Tensor, model: Any) -> Tensor:
-    """A jagged tensor that shares the model's offsets, so that the two can be added."""
-    return torch.nested.nested_tensor_from_jagged(
-        values,
-        model.offsets(),
-        model.lengths(),
-        min_seqlen=model._maybe_min_seqlen,
-        max_seqlen=model._maybe_max_seqlen,
-    )
 
 
 class Batch:
@@ -86,7 +77,8 @@ class Batch:
 
     def wrap(self, values: Tensor) -> Any:
         if self.packed:
-            return self.source._replace(data=values)
+            # Not `_replace`, for which dynamo gives an empty tuple.
+            return PackedSequence(values, *self.source[1:])
         return jagged_like(values, self.source) if self.jagged else values
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._jagged import cached_extremes
 from torch_ext._ops.linear import mask_unpack
 
 
@@ -75,7 +76,7 @@ def _rows(nt: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 def _pad_jagged(nt: Any) -> tuple[Tensor, Tensor]:
     dim, offsets, given = nt._ragged_idx, nt.offsets(), nt.lengths()
     lengths = offsets[1:] - offsets[:-1] if given is None else given
-    width = nt._maybe_max_seqlen
+    _, width = cached_extremes(nt)
     if width is None:
         width = lengths.max().item() if len(lengths) else 0
     mask = torch.arange(width, device=nt.device) < lengths[:, None]
@@ -95,7 +96,7 @@ def _pad_strided(nt: Tensor) -> tuple[Tensor, Tensor]:
     sizes = [max(along) for along in zip(*(part.shape for part in components), strict=True)]
     mask = torch.zeros((len(components), *sizes), dtype=torch.bool, device=nt.device)
     for row, component in enumerate(components):
-        mask[(row, *map(slice, component.shape))] = True
+        mask[row][tuple(slice(size) for size in component.shape)] = True
     values = torch.cat([component.flatten() for component in components])
     offsets = torch.tensor([0, *(part.numel() for part in components)], device=nt.device).cumsum(0)
     flat = mask.view(len(mask), mask[0].numel())
