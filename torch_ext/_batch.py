@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torch_ext._jagged import jagged_like
+from torch_ext._ops.sequence import PLAIN_LAYOUT
 
 Lengths = Tensor | Sequence[int]
 
@@ -49,7 +50,8 @@ class Batch:
             lengths = _lengths_tensor(lengths, input)
         if reset is not None:
             reset = self.companion(reset, "reset", 2)
-        self.layout = (lengths, offsets, batch_sizes, reset, batch_first)
+        plain = lengths is offsets is batch_sizes is reset is None and batch_first is False
+        self.layout = PLAIN_LAYOUT if plain else (lengths, offsets, batch_sizes, reset, batch_first)
 
     def companion(self, other: Any, name: str, rank: int) -> Tensor:
         """The values of a per-step argument, which must come in the same form as the input."""

@@ -35,16 +35,17 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
     check_tensor(input, "input")
     if input.is_nested:
         raise TypeError("input must be a dense tensor, got a nested one")
-    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+    if not torch.compiler.is_compiling():
+        if _is_plain(shape):
+            return linear.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
+    elif torch.onnx.is_in_onnx_export():
         from torch_ext.interop import _onnx_export
 
         return _onnx_export.broadcast_to(input, shape, align)
-    if torch.compiler.is_compiling() and isinstance(shape, Tensor):
+    elif isinstance(shape, Tensor):
         carrier = _infer_at_run_time(input.shape, shape.detach(), align)
         return linear.broadcast_to(input, carrier.shape[:-1])
-    if torch.compiler.is_compiling() or not _is_plain(shape):
-        return linear.broadcast_to(input, _infer(input.shape, shape, align))
-    return linear.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
+    return linear.broadcast_to(input, _infer(input.shape, shape, align))
 
 
 def _is_plain(shape: Any) -> bool:

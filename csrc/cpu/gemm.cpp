@@ -13,13 +13,15 @@ constexpr int widest_tile(int rows) {
 }
 
 // Long sums are cut so that a tile's part of B stays in cache; this also shortens rounding chains.
-constexpr int64_t kDepthBlock = 256;
+constexpr int64_t kDepthBlock = 256, kDepthWorthPrefetching = 128;
+constexpr size_t kCachedBytes = 384 << 10;  // a larger B does not stay in a core's own cache
 
 template <class T>
 struct Tile {
   RowList<const T> a;
   int64_t a_step;
   const T* b;
+  const T* ahead;  // a vector of this is prefetched per step of the sum, if it is not null
   int64_t strip_stride, depth;
   RowList<T> c;
   const At<T, false>* strips;
@@ -30,21 +32,33 @@ template <class T, int kRows, int kStrips>
 void multiply_tile(const Tile<T>& tile) {
   const T* a[kRows];
   TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = tile.a.rows[i] + tile.a.offset;
-  Vec<T> sums[kRows][kStrips] = {};
-  const int64_t a_step = tile.a_step, strip_stride = tile.strip_stride;
-  const T* b = tile.b;
-  const T* const end = b + tile.depth * kLanes<T>;
-  int64_t k = 0;
-  do {
-    Vec<T> b_row[kStrips];
-    TE_UNROLL for (int j = 0; j < kStrips; ++j) b_row[j] = load(b + j * strip_stride);
+  if (tile.depth >= kDepthWorthPrefetching) {
     TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      const T value = a[i][k];
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] += value * b_row[j];
+      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+        __builtin_prefetch(tile.c.rows[i] + tile.c.offset + tile.strips[j].index, 1);
+      }
     }
-    k += a_step;
-    b += kLanes<T>;
-  } while (b != end);
+  }
+  Vec<T> sums[kRows][kStrips] = {};
+  const auto add_products = [&](bool fetches) TE_LAMBDA {
+    const int64_t a_step = tile.a_step, strip_stride = tile.strip_stride;
+    const std::uintptr_t ahead = std::uintptr_t(tile.ahead) - std::uintptr_t(tile.b);
+    const T* b = tile.b;
+    const T* const end = b + tile.depth * kLanes<T>;
+    int64_t k = 0;
+    do {
+      if (fetches) __builtin_prefetch((const void*)(std::uintptr_t(b) + ahead), 0, 2);
+      Vec<T> b_row[kStrips];
+      TE_UNROLL for (int j = 0; j < kStrips; ++j) b_row[j] = load(b + j * strip_stride);
+      TE_UNROLL for (int i = 0; i < kRows; ++i) {
+        const T value = a[i][k];
+        TE_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] += value * b_row[j];
+      }
+      k += a_step;
+      b += kLanes<T>;
+    } while (b != end);
+  };
+  kRows > 2 && tile.ahead ? add_products(true) : add_products(false);
 
   const auto write = [&](auto strip_at, bool accumulate) TE_LAMBDA {
     TE_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -93,15 +107,16 @@ struct EvenPieces {
 
 template <class T>
 void multiply_packed(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
-                     bool accumulate, int64_t a_step) {
+                     bool accumulate, int64_t a_step, Upcoming<T> upcoming) {
   static constexpr auto kKernels =
       tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kTileStrips>{});
   const EvenPieces heights(rows, kTileRows);
   const EvenPieces widths(b.columns.strips(), widest_tile(heights.size(0)));
   const EvenPieces depths(b.depth, kDepthBlock);
+  const bool streams = b.columns.packed_size(b.depth) * sizeof(T) > kCachedBytes;
   At<T, false> strips[kTileStrips];
-  Tile<T> tile{a, a_step, nullptr, b.depth * kLanes<T>, 0, c, strips, true, accumulate};
-  int64_t k = 0;
+  Tile<T> tile{a, a_step, nullptr, nullptr, b.depth * kLanes<T>, 0, c, strips, true, accumulate};
+  int64_t k = 0, fetched = 0;
   for (int slab = 0; slab < depths.pieces; ++slab, k += tile.depth, tile.accumulate = true) {
     tile.depth = depths.size(slab);
     tile.a.offset = a.offset + k * a_step;
@@ -116,6 +131,13 @@ void multiply_packed(int rows, RowList<const T> a, const Operand<T>& b, RowList<
       for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
         tile.a.rows = a.rows + row;
         tile.c.rows = c.rows + row;
+        // While a panel is in use its bands fetch the next one, a strip each.
+        tile.ahead = nullptr;
+        if (streams && band < width && strip + width + band < b.columns.strips()) {
+          tile.ahead = tile.b + (width + band) * tile.strip_stride;
+        } else if (fetched < upcoming.size) {
+          tile.ahead = upcoming.data + std::exchange(fetched, fetched + tile.depth * kLanes<T>);
+        }
         kKernels[(heights.size(band) - 1) * kTileStrips + width - 1](tile);
       }
     }
@@ -178,18 +200,19 @@ void pack_transposed(T* packed, const Columns<T>& columns, Range strips, const T
 
 template <class T>
 void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, bool accumulate,
-              int64_t a_step) {
+              int64_t a_step, Upcoming<T> upcoming) {
   if (rows == 0 || b.columns.strips() == 0) return;
   if (b.packed && b.depth > 0) {
-    multiply_packed(rows, a, b, c, accumulate, a_step);
+    multiply_packed(rows, a, b, c, accumulate, a_step, upcoming);
   } else {
     multiply_in_place(rows, a, b, c, accumulate);
   }
 }
 
-#define TE_INSTANTIATE(T)                                                         \
-  template void pack_transposed(T*, const Columns<T>&, Range, const T*, int64_t); \
-  template void multiply(int, RowList<const T>, const Operand<T>&, RowList<T>, bool, int64_t);
+#define TE_INSTANTIATE(T)                                                                     \
+  template void pack_transposed(T*, const Columns<T>&, Range, const T*, int64_t);             \
+  template void multiply(int, RowList<const T>, const Operand<T>&, RowList<T>, bool, int64_t, \
+                         Upcoming<T>);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
 

@@ -76,9 +76,16 @@ void pack_rows(T* packed, const Columns<T>& columns, Range strips, int64_t depth
   }
 }
 
+// Memory that the caller reads next. A product has bandwidth to spare for prefetching it.
+template <class T>
+struct Upcoming {
+  const T* data = nullptr;
+  int64_t size = 0;
+};
+
 // A's element (i, k) is a.rows[i][a.offset + k * a_step]; a step other than 1 needs a packed B.
 template <class T>
 void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, bool accumulate,
-              int64_t a_step = 1);
+              int64_t a_step = 1, Upcoming<T> upcoming = {});
 
 }  // namespace torch_ext::cpu

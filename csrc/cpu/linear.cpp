@@ -91,21 +91,21 @@ void apply_transposed(int64_t rows, const Tall<const T>& d_out, const T* weight,
 }
 
 template <class T>
-void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in,
-                     T* d_weight) {
+void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in, T* d_weight,
+                     bool accumulate) {
   const int64_t size = d_out.width * in.width;
-  if (rows == 0) return zero(d_weight, {0, size});
+  if (rows == 0) return zero(d_weight, {0, accumulate ? 0 : size});
   const int threads = threads_for_product(rows, d_out.width, in.width);
   // Threads that split the units all read every input; ones that split the steps each need a copy
   // of the gradient. The second is better while those copies are small.
   if (size * threads * 8 <= rows * (d_out.width + in.width)) {
-    parallel_sum<T>(rows, threads, size, d_weight, [&](Range range, T* sums) {
+    parallel_sum<T>(rows, threads, size, d_weight, accumulate, [&](Range range, T* sums) {
       add_weight_gradient(range, {0, d_out.width}, d_out, in, sums, true);
     });
   } else {
     parallel(threads, [&](int64_t part) {
       const Range units = split(d_out.width, part, threads, kLanes<T>);
-      if (units.size() > 0) add_weight_gradient({0, rows}, units, d_out, in, d_weight, false);
+      if (units.size() > 0) add_weight_gradient({0, rows}, units, d_out, in, d_weight, accumulate);
     });
   }
 }
@@ -113,7 +113,7 @@ void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const 
 #define TE_INSTANTIATE(T)                                                                        \
   template void apply_weight(int64_t, const Tall<const T>&, const T*, const Tall<T>&);           \
   template void apply_transposed(int64_t, const Tall<const T>&, const T*, const Tall<T>&, bool); \
-  template void weight_gradient(int64_t, const Tall<const T>&, const Tall<const T>&, T*);
+  template void weight_gradient(int64_t, const Tall<const T>&, const Tall<const T>&, T*, bool);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
 

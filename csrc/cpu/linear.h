@@ -26,9 +26,9 @@ template <class T>
 void apply_transposed(int64_t rows, const Tall<const T>& d_out, const T* weight,
                       const Tall<T>& d_in, bool accumulate);
 
-// d_weight = d_out^T in.
+// d_weight (+)= d_out^T in.
 template <class T>
-void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in,
-                     T* d_weight);
+void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in, T* d_weight,
+                     bool accumulate);
 
 }  // namespace torch_ext::cpu

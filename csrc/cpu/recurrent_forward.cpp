@@ -27,8 +27,7 @@ class ForwardLoop : Slice<Cell> {
     lay_out(memory_.data());
   }
 
-  void run(int index) {
-    Team::Member self(this->team, index);
+  void run(Team::Member& self) {
     for (int64_t first = 0; first < steps; first += chunk_) {
       const Range visits{first, lesser(first + chunk_, steps)};
       self.phase([&](int member) {
@@ -199,7 +198,7 @@ void recurrent_forward(const Recurrence<Cell>& call, const RecurrentForward<T>& 
   const cpu::Schedule schedule(call.batch);
   cpu::clear_padding(call.batch, schedule.live_rows(), io.output,
                      call.directions * call.plan.outputs);
-  cpu::run_slices<cpu::ForwardLoop<Cell>>(call, schedule, io);
+  cpu::Slices<cpu::ForwardLoop<Cell>>(call, schedule, io).run();
 }
 
 #define TE_INSTANTIATE(Cell) \

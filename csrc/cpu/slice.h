@@ -1,7 +1,7 @@
 // What the forward and backward time loops share: one team's slice of the batch.
 #pragma once
 
-#include <deque>
+#include <vector>
 
 #include "core/recurrent.h"
 #include "cpu/gemm.h"
@@ -87,7 +87,6 @@ struct Slice {
   Range ranks;
   int members;
   int64_t steps;
-  Team team;
 
   Slice(const Recurrence<Cell>& call, const Schedule& schedule, int direction, Range ranks,
         int members)
@@ -98,8 +97,7 @@ struct Slice {
         direction(direction),
         ranks(ranks),
         members(members),
-        steps(ranks.size() ? schedule.length(ranks.begin) : 0),
-        team(members) {}
+        steps(ranks.size() ? schedule.length(ranks.begin) : 0) {}
 
   bool reversed() const { return call.reversed(direction); }
   int64_t time(int64_t visit) const { return reversed() ? steps - 1 - visit : visit; }
@@ -153,25 +151,39 @@ struct Slice {
   }
 };
 
-// Builds one Loop per direction and slice, and runs them all in a single parallel region.
-template <class Loop, class Cell, class... Extra>
-void run_slices(const Recurrence<Cell>& call, const Schedule& schedule, const Extra&... extra) {
-  const auto [slices, members] =
-      divide_work(call.plan, schedule, call.directions, sizeof(typename Cell::Scalar));
-  if (slices * members * call.directions == 1) {
-    Loop loop(call, schedule, 0, {0, schedule.sequences()}, 1, extra...);
-    return parallel(1, [&](int64_t) { loop.run(0); });
-  }
-  const std::vector<int64_t> bounds = schedule.slice_bounds(slices);
-  std::deque<Loop> loops;
-  for (int direction = 0; direction < call.directions; ++direction) {
-    for (int slice = 0; slice < slices; ++slice) {
-      loops.emplace_back(call, schedule, direction, Range{bounds[slice], bounds[slice + 1]},
-                         members, extra...);
+// One Loop per direction and slice.
+template <class Loop>
+class Slices {
+ public:
+  template <class Cell, class... Extra>
+  Slices(const Recurrence<Cell>& call, const Schedule& schedule, const Extra&... extra)
+      : division_(
+            divide_work(call.plan, schedule, call.directions, sizeof(typename Cell::Scalar))) {
+    const std::vector<int64_t> bounds = schedule.slice_bounds(division_.slices);
+    loops_.reserve(call.directions * division_.slices);
+    for (int direction = 0; direction < call.directions; ++direction) {
+      for (int slice = 0; slice < division_.slices; ++slice) {
+        loops_.emplace_back(call, schedule, direction, Range{bounds[slice], bounds[slice + 1]},
+                            division_.members, extra...);
+      }
     }
   }
-  parallel(loops.size() * members,
-           [&, members = members](int64_t task) { loops[task / members].run(task % members); });
-}
+
+  // Calls loop.run(member, arguments...) for every member of every loop, in one parallel region.
+  template <class... Arguments>
+  void run(const Arguments&... arguments) {
+    const int members = division_.members;
+    std::vector<Team> teams;
+    for (size_t i = 0; i < loops_.size(); ++i) teams.emplace_back(members);
+    parallel(loops_.size() * members, [&](int64_t task) {
+      Team::Member self(teams[task / members], task % members);
+      loops_[task / members].run(self, arguments...);
+    });
+  }
+
+ private:
+  Division division_;
+  std::vector<Loop> loops_;
+};
 
 }  // namespace torch_ext::cpu

@@ -63,12 +63,13 @@ void column_sums(const Summands<T> terms, Range rows, Range columns, T* sums) {
 
 // Sums `width` numbers over [0, count): add(range, sums) adds one range's terms to zeroed sums.
 template <class T, class Add>
-void parallel_sum(int64_t count, int threads, int64_t width, T* total, const Add& add) {
+void parallel_sum(int64_t count, int threads, int64_t width, T* total, bool accumulate,
+                  const Add& add) {
   const int64_t parts = greater(1, lesser(threads, count)), stride = round_up(width, 32);
   const runtime::Buffer<T> others((parts - 1) * stride);
   parallel(parts, [&](int64_t part) {
     T* sums = part == 0 ? total : others.data() + (part - 1) * stride;
-    zero(sums, {0, width});
+    if (part > 0 || !accumulate) zero(sums, {0, width});
     if (count > 0) add(split(count, part, parts), sums);
   });
   for (int64_t part = 1; part < parts; ++part) {
@@ -85,7 +86,7 @@ void parallel_column_sums(const Summands<T>& terms, int64_t rows, int64_t width,
       column_sums(terms, {0, rows}, split(width, part, threads, kLanes<T>), sums);
     });
   }
-  parallel_sum<T>(rows, threads, width, sums, [&](Range range, T* own) {
+  parallel_sum<T>(rows, threads, width, sums, false, [&](Range range, T* own) {
     if (terms.stride == 1 && !terms.factors) {
       *own = sum_contiguous(terms.values + range.begin, range.size());
     } else {

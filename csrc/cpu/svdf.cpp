@@ -259,12 +259,12 @@ void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layo
   const int64_t windows = greater(0, layout.positions() - call.past());
   const runtime::Buffer<T> d_taps(tap_count), reordered(filters * call.input_size);
   parallel_sum<T>(windows, threads_for(double(windows) * tap_count, kMultiplyAddGrain), tap_count,
-                  d_taps.data(), [&](Range starts, T* sums) {
+                  d_taps.data(), false, [&](Range starts, T* sums) {
                     add_tap_gradients(call, d_sums, call.saved, starts, sums);
                   });
   layout.from_positions(d_taps.data(), call.memory, io.d_time_weights);
   weight_gradient(layout.live_rows(), layout.features(d_history),
-                  layout.steps(call.input, call.input_size), reordered.data());
+                  layout.steps(call.input, call.input_size), reordered.data(), false);
   layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
   if (io.d_bias) {
     parallel_column_sums<T>({d_sums, call.units}, layout.positions(), call.units, io.d_bias);

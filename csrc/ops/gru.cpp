@@ -42,8 +42,8 @@ void gru(SequenceCall& call, int64_t direction, bool final_only, bool linear_bef
 
 const bool kDeclared = SequenceOp<gru>::declare(
     "gru",
-    "int direction, bool final_only, bool linear_before_reset, bool reset_gate_first, "
-    "float[]? activations, float clip");
+    "int direction=0, bool final_only=False, bool linear_before_reset=True, "
+    "bool reset_gate_first=True, float[]? activations=None, float clip=0.");
 
 }  // namespace
 }  // namespace torch_ext

@@ -63,8 +63,8 @@ void lstm(SequenceCall& call, int64_t direction, bool coupled, const ActivationL
 
 const bool kDeclared = SequenceOp<lstm>::declare(
     "lstm",
-    "int direction, bool coupled, float[]? activations, float clip, float cell_clip, "
-    "float proj_clip");
+    "int direction=0, bool coupled=False, float[]? activations=None, float clip=0., "
+    "float cell_clip=0., float proj_clip=0.");
 
 }  // namespace
 }  // namespace torch_ext

@@ -30,6 +30,13 @@ void run_tasks(int64_t tasks, void (*run)(const void*, int64_t), const void* con
 
 std::shared_ptr<void> allocate(int64_t bytes) {
   if (bytes == 0) return nullptr;
+  // Making a tensor would be a tenth of a one-step call.
+  constexpr int64_t kSmall = 32 << 10;
+  constexpr std::align_val_t kAlignment{64};
+  if (bytes <= kSmall && device::type() == aoti_torch_device_type_cpu()) {
+    return {operator new(bytes, kAlignment),
+            [=](void* data) { operator delete(data, kAlignment); }};
+  }
   const auto owner = std::make_shared<Tensor>(empty({bytes}, ScalarType::Byte));
   return {owner, owner->mutable_data_ptr()};
 }

@@ -32,12 +32,20 @@ struct SequenceOp<kRun> {
                &extra, options...);
   }
 
+  // Converting an argument from Python is slow beside one step, so _NAME_inference has defaults,
+  // which `options` gives as torch.nn's. Rules written in Python are simpler without them.
   static bool declare(const std::string& name, const std::string& options) {
-    const std::string shared =
-        "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, "
-        "Tensor? batch_sizes, Tensor? reset, bool batch_first, " +
+    const std::string with_defaults =
+        "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, "
+        "Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, "
+        "bool batch_first=False, " +
         options + ") -> Tensor[]";
-    register_with_inference(name, "(" + shared, TORCH_BOX(&forward<false>));
+    std::string shared = with_defaults;
+    for (size_t at; (at = shared.find('=')) != shared.npos;) {
+      shared.erase(at, shared.find_first_of(",)", at) - at);
+    }
+    register_op(name, "(" + shared, TORCH_BOX(&forward<false>));
+    register_op("_" + name + "_inference", "(" + with_defaults, TORCH_BOX(&forward<false>));
     register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(&forward<true>));
     return register_op(
         "_" + name + "_backward",

@@ -49,7 +49,7 @@ void svdf(SequenceCall& call, int64_t rank, const ActivationList& activation) {
   });
 }
 
-const bool kDeclared = SequenceOp<svdf>::declare("svdf", "int rank, float[]? activation");
+const bool kDeclared = SequenceOp<svdf>::declare("svdf", "int rank=1, float[]? activation=None");
 
 }  // namespace
 }  // namespace torch_ext

@@ -1,12 +1,13 @@
 """Derivatives of the sequence ops: the first is native, later ones go through the reference."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from torch_ext._ops.eager import eager_apply
 
 _LAYOUT_TENSORS = 4  # lengths, offsets, batch_sizes, reset
 
@@ -42,7 +43,8 @@ class _Request:
 
 def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
     call = _Call(op, len(weights), len(states), rest[_LAYOUT_TENSORS:])
-    return list(_Forward.apply(call, input, *weights, *states, *rest[:_LAYOUT_TENSORS])[:-1])
+    run = _Forward.apply if torch._C._are_functorch_transforms_active() else _apply_eagerly
+    return list(run(call, input, *weights, *states, *rest[:_LAYOUT_TENSORS])[:-1])
 
 
 def may_differentiate() -> bool:
@@ -126,5 +128,5 @@ def _spread(items: Sequence[Any], positions: Sequence[int], rest: Sequence[Any])
 
 for _function in (_Forward, _Backward):
     _function.jvp = staticmethod(_refuse_forward_mode)  # type: ignore[assignment, method-assign]
-    # Function.apply asks for this on every call.
-    _function.forward.__signature__ = inspect.signature(_function.forward)  # type: ignore
+
+_apply_eagerly = eager_apply(_Forward)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_ext._ops.eager import eager_apply
 from torch_ext._ops.fake import register_fake
 from torch_ext._ops.library import RULES, explain_missing_cuda
 
 
 class LinearOp:
-    """adjoint(grad, the first argument's shape, *the other arguments) gives the gradient.
+    """adjoint(grad, the first argument's shape, *the mask's layout, if any) gives the gradient.
 
     mapped(op, input, *the other arguments) runs `op` on an input with one more leading dim.
     """
@@ -41,12 +42,12 @@ class LinearOp:
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self.public(input, *rest)
         if _is_differentiated(input):
-            return _Linear.apply(self, input, *rest)
+            return _apply_eagerly(self, input, *rest)
         return self.inference(input, *rest)
 
     def _autograd_kernel(self, keys: Any, input: Tensor, *rest: Any) -> Tensor:
         if _is_differentiated(input):
-            return _Linear.apply(self, input, *rest)
+            return _apply_eagerly(self, input, *rest)
         with torch._C._AutoDispatchBelowAutograd():
             return self.public.redispatch(keys & torch._C._after_autograd_keyset, input, *rest)
 
@@ -72,25 +73,26 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, input, *rest = inputs
-        ctx.shape = input.shape
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in rest]
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in rest))
+        ctx.op, ctx.shape = inputs[0], inputs[1].shape
+        if isinstance(inputs[2], Tensor):  # the masking ops: a mask, offsets and lengths
+            ctx.save_for_backward(*inputs[2:5])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        rest = [constant if tensor is None else tensor for tensor, constant in pairs]
-        return None, ctx.op.adjoint(grad, ctx.shape, *rest), *[None] * len(rest)
+        others = (None,) * (len(ctx.needs_input_grad) - 2)
+        return None, ctx.op.adjoint(grad, ctx.shape, *ctx.saved_tensors), *others
+
+
+_apply_eagerly = eager_apply(_Linear)
 
 
 def _fake_resize(input: Tensor, shape: Any) -> Tensor:
     return input.new_empty(shape)
 
 
-def _sum_to_shape(grad: Tensor, shape: Any, _: Any) -> Tensor:
+def _sum_to_shape(grad: Tensor, shape: Any) -> Tensor:
     if not grad.is_complex():
-        return sum_to(grad, list(shape))
+        return sum_to(grad, shape)
     return torch.view_as_complex(sum_to(torch.view_as_real(grad.resolve_conj()), [*shape, 2]))
 
 
@@ -110,18 +112,18 @@ def _mapped_as_feature(op: Any, input: Tensor, *rest: Any) -> Tensor:
 
 broadcast_to: LinearOp = LinearOp("broadcast_to", _fake_resize, _sum_to_shape, _mapped_broadcast)
 sum_to: LinearOp = LinearOp(
-    "sum_to", _fake_resize, lambda grad, shape, _: broadcast_to(grad, list(shape)), _mapped_sum
+    "sum_to", _fake_resize, lambda grad, shape: broadcast_to(grad, shape), _mapped_sum
 )
 mask_pack: LinearOp = LinearOp(
     "mask_pack",
     lambda input, mask, offsets, lengths, rows: input.new_empty((rows, *input.shape[2:])),
-    lambda grad, shape, *rest: mask_unpack(grad, *rest[:3], None),
+    lambda grad, shape, *rest: mask_unpack(grad, *rest, None),
     _mapped_as_feature,
 )
 mask_unpack: LinearOp = LinearOp(
     "mask_unpack",
     lambda values, mask, *_: values.new_empty((*mask.shape, *values.shape[1:])),
-    lambda grad, shape, *rest: mask_pack(grad, *rest[:3], shape[0]),
+    lambda grad, shape, *rest: mask_pack(grad, *rest, shape[0]),
     _mapped_as_feature,
 )
 

@@ -17,6 +17,7 @@ from torch_ext._ops.library import RULES, explain_missing_cuda
 from torch_ext._ops.shapes import Shapes
 
 OptionalTensors = Sequence[Tensor | None]
+PLAIN_LAYOUT = (None, None, None, None, False)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
@@ -40,10 +41,17 @@ class SequenceOp:
         RULES.impl(name, self._under_transform, "FuncTorchDynamicLayerFrontMode")
         for device in _AUTOCAST_DEVICES:
             torch.library.register_autocast(self.public, device, torch.float32)
+        self._defaults = tuple(each.default_value for each in self.inference._schema.arguments)
+        self._usual_options = self._defaults[3 + len(PLAIN_LAYOUT) :]
         for op in (self.public, self.inference):
-            register_fake(op, lambda *args: self._fake_forward(*args)[:-1])
+            register_fake(op, lambda *args: self._fake_forward(*self._filled(args))[:-1])
         larger_batch = vmap.as_larger_batch(self.inference, state_batch_dim)
-        torch.library.register_vmap(self.inference, larger_batch)
+        torch.library.register_vmap(
+            self.inference,
+            lambda info, dims, *args: larger_batch(
+                info, dims + (None,) * (len(self._defaults) - len(dims)), *self._filled(args)
+            ),
+        )
         for op, fake in ((self.forward, self._fake_forward), (self.backward, _fake_backward)):
             register_fake(op, fake)
             torch.library.register_vmap(op, vmap.one_by_one(op))
@@ -69,7 +77,15 @@ class SequenceOp:
             return self.public(*_autocast(input, weights, states), *layout, *options)
         if _is_differentiated(input, weights, states):
             return autograd.apply(self, input, weights, states, *layout, *options)
-        return self.inference(input, weights, states, *layout, *options)
+        if options != self._usual_options:
+            return self.inference(input, weights, states, *layout, *options)
+        if layout is PLAIN_LAYOUT:
+            return self.inference(input, weights, states)
+        return self.inference(input, weights, states, *layout)
+
+    def _filled(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher leaves off trailing arguments that have their default."""
+        return args + self._defaults[len(args) :]
 
     def _under_transform(self, *args: Any) -> Sequence[Tensor]:
         """torch.func sees through an autograd.Function only before it unwraps the tensors."""
@@ -128,13 +144,12 @@ def _fake_backward(
 
 
 def _is_differentiated(input: Tensor, weights: OptionalTensors, states: OptionalTensors) -> bool:
-    tensors = (input, *weights, *states)
     # Forward mode is not supported, but must be refused rather than lose its tangents.
-    if forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    ):
-        return True
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if forward_ad._current_level >= 0:
+        given = [t for t in (input, *weights, *states) if t is not None]
+        if any(forward_ad.unpack_dual(t).tangent is not None for t in given):
+            return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(input, *weights, *states)
 
 
 def _autocast(input: Tensor, *groups: OptionalTensors) -> Any:
