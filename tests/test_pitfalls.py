@@ -1,7 +1,5 @@
 """Faults reported against other recurrent libraries, each with the right value."""
 
-import time
-import timeit
 
 import pytest
 import torch
@@ -181,16 +179,11 @@ def test_vanishing_gradients_leave_the_floating_point_mode_alone(name, flushing,
 
 
 @pytest.mark.parametrize("cell", [nn.GRU, nn.LSTM])
-def test_vanishing_gradients_take_the_usual_time(cell, set_threads):
-    set_threads(1)
-    output = cell(FEATURES, 32)(torch.randn(2000, 4, FEATURES))[0]
-
-    def seconds(loss):
-        """Processor time, which a busy machine hardly changes."""
-        timer = timeit.Timer(lambda: loss.backward(retain_graph=True), timer=time.thread_time)
-        return min(timer.repeat(5, 1))
-
-    assert seconds(output[-1].sum()) < 3 * seconds(output.sum())
+def test_vanishing_gradients_skip_the_slow_subnormal_range(cell):
+    x = torch.randn(2000, 4, FEATURES, requires_grad=True)
+    (slope,) = torch.autograd.grad(cell(FEATURES, 32)(x)[0][-1].sum(), x)
+    assert not slope[0].any()
+    assert torch.finfo().tiny <= slope[slope != 0].abs().min() < 1e-35
 
 
 @every_op

@@ -18,6 +18,15 @@ def test_thread_counts(name, threads, steps, batch, size, set_threads):
         check_against_reference(case, "cpu", torch.float64)
 
 
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+@pytest.mark.parametrize(("threads", "steps"), [(1, 17), (1, 26), (3, 45), (8, 70)])
+def test_backward_over_several_spans(name, threads, steps, set_threads):
+    set_threads(threads)
+    for seed in range(10):
+        case = make_case(name, seed, steps=steps, batch=70, sizes=(33, 40), plain=True)
+        check_against_reference(case, "cpu", torch.float64)
+
+
 def test_thread_count_may_change_before_backward(set_threads):
     case = make_case("lstm", 1, steps=8, batch=30, sizes=(64,)).to("cpu", torch.float64)
     want = case.gradients(case.native())

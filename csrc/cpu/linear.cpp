@@ -41,7 +41,7 @@ void pack_and_multiply(int64_t rows, const Tall<const T>& in, const Tall<T>& out
 template <class T>
 void add_weight_gradient(Range rows, Range units, const Tall<const T>& d_out,
                          const Tall<const T>& in, T* d_weight, bool accumulate) {
-  constexpr int64_t kSteps = 128;
+  constexpr int64_t kSteps = 256;
   const Columns<T> in_columns(in.width);
   const runtime::Buffer<T> scratch(in_columns.packed_size(kSteps) + kRowBlock * kSteps);
   T* const packed_d_out = scratch.data();
