@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import machine, memory, report, runtimes
 from benchmarks.suites import SUITES
-from benchmarks.timing import Clock, check_equal
+from benchmarks.timing import Clock, Timing, check_equal
 from benchmarks.workloads import WORKLOADS, Shape
 
 
@@ -21,6 +21,11 @@ def sweep() -> dict[str, Shape]:
     return {",".join(map(str, shape)): shape for shape in shapes}
 
 
+def throughput(flops: float, timing: Timing, limit: float) -> dict[str, float]:
+    rate, best = flops / timing.seconds / 1e9, flops / min(timing.rounds) / 1e9
+    return {"GFLOP/s": rate, "of the limit": rate / limit, "at best": best / limit}
+
+
 def main() -> None:
     choices = [*SUITES, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -28,7 +33,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", type=named_shape, help="workloads, or T,B,I,H[,D]")
     parser.add_argument("--sweep", action="store_true", help="awkward H and B, as the shapes")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
     arguments = parser.parse_args()
     shapes = sweep() if arguments.sweep else dict(arguments.shapes or WORKLOADS)
@@ -45,8 +50,7 @@ def main() -> None:
                 if race.tolerance:
                     check_equal(race.jobs, race.tolerance)
                 timings = clock.race(race.jobs)
-            rate = race.flops / timings["torch_ext"].seconds / 1e9
-            extra = {"GFLOP/s": rate, "of the limit": rate / limit} if rate else {}
+            extra = throughput(race.flops, timings["torch_ext"], limit) if race.flops else {}
             results.append(report.result(race.group, race.workload, timings, **extra))
     peaks = {}
     if "memory" in arguments.suites:

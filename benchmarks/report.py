@@ -15,7 +15,7 @@ Result = dict[str, Any]
 def result(group: str, workload: str, timings: Mapping[str, Timing], **extra: float) -> Result:
     """Prints the race as well. Its ratio is the fastest peer's time over ours."""
     ours, *peers = timings.values()
-    ratio = min(peer.seconds for peer in peers) / ours.seconds
+    ratio = min(peer.over(ours) for peer in peers)
     times = "  ".join(
         f"{name} {timing.seconds * 1e3:.4g} ms ±{timing.spread:.0%}"
         for name, timing in timings.items()

@@ -14,6 +14,11 @@ Job = Callable[[], Any]
 class Timing(NamedTuple):
     seconds: float  # the median of the rounds' medians
     spread: float  # their interquartile range, as a share of that
+    rounds: list[float]
+
+    def over(self, other: "Timing") -> float:
+        """Round by round, which cancels a machine's slower and faster spells."""
+        return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
 
 
 class Clock(NamedTuple):
@@ -47,7 +52,7 @@ class Clock(NamedTuple):
 
 def _summarise(values: list[float]) -> Timing:
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return Timing(median, (high - low) / median)
+    return Timing(median, (high - low) / median, values)
 
 
 def check_equal(jobs: Mapping[str, Job], tolerance: float = 1e-4) -> None:

@@ -1,6 +1,5 @@
 """Faults reported against other recurrent libraries, each with the right value."""
 
-
 import pytest
 import torch
 from cases import OPS, make_case
