@@ -5,12 +5,19 @@
 
 namespace torch_ext::cpu {
 
+template <int kBytes>
+TE_INLINE void copy_word(char* to, const char* from) {
+  // GCC would cut a memcpy of one AVX2 vector in two.
+  if constexpr (kBytes == kVectorBytes) return store(to, load(from));
+  std::memcpy(to, from, kBytes);
+}
+
 // Calls to memcpy cost more than a short row does, and its string instructions start slowly.
 TE_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
   const auto in_words = [&](auto size) TE_LAMBDA {
     constexpr int64_t kSize = decltype(size)::value;
-    for (int64_t i = 0; i + kSize < bytes; i += kSize) std::memcpy(to + i, from + i, kSize);
-    std::memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
+    for (int64_t i = 0; i + kSize < bytes; i += kSize) copy_word<kSize>(to + i, from + i);
+    copy_word<kSize>(to + bytes - kSize, from + bytes - kSize);
   };
   if (bytes >= kVectorBytes) return in_words(std::integral_constant<int, kVectorBytes>{});
   if (bytes >= 16) return in_words(std::integral_constant<int, 16>{});

@@ -49,17 +49,18 @@ struct VectorMath {
     V power, rest;  // e^x = power * (1 + rest), with power a power of two
   };
 
+  static constexpr double factorial(int n) { return n > 1 ? n * factorial(n - 1) : 1; }
+
+  // The terms from kTerm on, over r^kTerm. Taking them in pairs halves the chain of dependent
+  // operations, which is what limits the gates' speed.
   template <int kTerm>
-  static TE_INLINE V series(V r) {
-    constexpr T kCoefficient = [] {
-      double value = 1;
-      for (int i = 2; i <= kTerm; ++i) value /= i;
-      return value;
-    }();
-    if constexpr (kTerm == kDegree) {
-      return splat<V>(kCoefficient);
+  static TE_INLINE V series(V r, V square) {
+    constexpr T kFirst = 1 / factorial(kTerm), kSecond = 1 / factorial(kTerm + 1);
+    const V pair = r * kSecond + kFirst;
+    if constexpr (kTerm + 1 == kDegree) {
+      return pair;
     } else {
-      return series<kTerm + 1>(r) * r + kCoefficient;
+      return series<kTerm + 2>(r, square) * square + pair;
     }
   }
 
@@ -84,8 +85,8 @@ struct VectorMath {
     constexpr T kRounder = T(int64_t(3) << (kMantissa - 1)) + kBias;
     x = bound(x, (kBias - 1) / kLog2E);
     const V rounded = x * kLog2E + kRounder, n = rounded - kRounder;
-    const V r = x - n * kLn2High - n * kLn2Low;
-    return {(V)((Bits<T>)rounded << kMantissa), series<1>(r) * r};
+    const V r = x - n * kLn2High - n * kLn2Low, square = r * r;
+    return {(V)((Bits<T>)rounded << kMantissa), series<2>(r, square) * square + r};
   }
 };
 
