@@ -1,5 +1,6 @@
 """Peak memory of a job, as PyTorch's profiler counts its allocations."""
 
+import os
 from itertools import accumulate
 
 from torch.profiler import ProfilerActivity, profile
@@ -9,6 +10,7 @@ from benchmarks.workloads import CELLS, Shape, layers, training
 
 
 def peak_megabytes(job: Job) -> float:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         job()
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
