@@ -6,7 +6,10 @@ from pathlib import Path
 import torch
 
 _FOLDER = Path(__file__).parent.parent
-_BUILD_HELP = "run `pip install .` in the source folder (`pip install -e .` to work there)"
+_BUILD_HELP = (
+    "run `pip install .` in the source folder, and import from outside it, since it hides the "
+    "installed package; or run `pip install -e .` to work inside it"
+)
 
 
 def _find(backend: str) -> Path | None:
