@@ -250,6 +250,42 @@ def test_our_own_export_comes_back(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), layer.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("num_layers", [1, 2])
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda h, batch: h.expand(-1, batch, -1),
+        lambda h, batch: h.repeat(1, batch, 1),
+        lambda h, batch: torch_ext.broadcast_to(h, [-1, batch, -1]),
+        lambda h, batch: h.new_full((len(h), batch, SIZE), 0.5),
+    ],
+    ids=["expand", "repeat", "broadcast_to", "full"],
+)
+def test_a_learned_state_repeated_over_a_live_batch(load, repeat, num_layers):
+    def call(layers, x):
+        return layers[0](x, repeat(layers[1][0], x.shape[1]))[0]
+
+    h = torch.nn.ParameterList([torch.randn(num_layers, 1, SIZE)])
+    model = Wrapped(call, torch.nn.ModuleList([torch_ext.nn.GRU(INPUTS, SIZE, num_layers), h]))
+    output = x = torch.randn(7, 6, INPUTS)
+    for layer in load(export(model, [X["X"]], [[0, 1]])).values():
+        output = layer(output)[0]
+    torch.testing.assert_close([output], model([x]))
+
+
+def test_a_state_that_changes_with_the_shape_is_reported(load):
+    def call(gru, x):
+        rows = torch.arange(x.shape[1]).float()
+        return gru(x, rows[None, :, None].expand(1, -1, SIZE))[0]
+
+    proto = export(Wrapped(call, torch_ext.nn.GRU(INPUTS, SIZE)), [X["X"]], [[0, 1]])
+    with pytest.warns(
+        UserWarning, match="initial_h .* is not loaded, so pass it as hx: it changes"
+    ):
+        (layer,) = load(proto).values()
+    assert not list(layer.buffers())
+
+
 def test_external_data(load, tmp_path):
     node, constants = cell("LSTM")
     model = single_node_model(node, X, constants)

@@ -1,5 +1,6 @@
 """Opens an ONNX file, walks its graphs, and evaluates the values that are constant."""
 
+import copy
 from collections import ChainMap
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import onnx
 import torch
 from google.protobuf.message import DecodeError  # type: ignore[import]
-from onnx import helper, inliner, version_converter
+from onnx import helper, inliner, numpy_helper, version_converter
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
@@ -52,9 +53,12 @@ class Scope:
             for graph in _subgraphs(node):
                 yield from Scope(graph, self.opsets, self).walk()
 
-    def constant(self, name: str) -> Tensor | None:
-        """None for a value that is only known when the model runs."""
-        sources = self._ancestry(name)
+    def constant(self, name: str, live_size: int | None = None) -> Tensor | None:
+        """None for a value that is only known when the model runs.
+
+        With `live_size`, the shape of such a value counts as known: three dims of that size.
+        """
+        sources = self._ancestry(name, live_size)
         if sources is None:
             return None
         graph = helper.make_graph(
@@ -66,13 +70,13 @@ class Scope:
         )
         try:
             array = _evaluate(helper.make_model(graph, opset_imports=self.opsets))
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"the constant {name!r} cannot be evaluated ({error})") from error
         if array.dtype.name == "bfloat16":  # which torch does not take from NumPy
             return torch.tensor(array.astype("float32"), dtype=torch.bfloat16)
         return torch.from_numpy(array.copy())
 
-    def _ancestry(self, name: str) -> list[Any] | None:
+    def _ancestry(self, name: str, live_size: int | None = None) -> list[Any] | None:
         """The initializers and nodes behind a value, each after its inputs."""
         # No recursion: an initial state may lie behind thousands of nodes.
         found: list[Any] = []
@@ -87,12 +91,25 @@ class Scope:
                 if source is None:
                     return None
                 seen.add(value)
+                if live_size and self._is_live_shape(source):
+                    found += _stand_in(source, live_size)
+                    continue
                 pending.append((value, True))
                 if isinstance(source, onnx.NodeProto):
                     if source.op_type.startswith(_RANDOM) or _subgraphs(source):
                         return None
                     pending += [(input, False) for input in source.input if input]
         return found
+
+    def _is_live_shape(self, source: Any) -> bool:
+        is_shape = isinstance(source, onnx.NodeProto) and source.op_type == "Shape"
+        return is_shape and self._ancestry(source.input[0]) is None
+
+
+def _stand_in(shape_node: Any, size: int) -> list[Any]:
+    node = copy.deepcopy(shape_node)
+    node.input[0] = f"{node.output[0]}/stand_in"
+    return [numpy_helper.from_array(torch.zeros([size] * 3).numpy(), node.input[0]), node]
 
 
 def _evaluate(model: Any) -> Any:

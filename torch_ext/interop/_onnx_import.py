@@ -52,12 +52,12 @@ def _layer(node: Any, scope: Scope) -> GRU | LSTM:
     # Each attribute is popped where it takes effect, so that none goes unnoticed.
     attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
     attributes.pop("output_sequence", None)  # Before opset 7 it said whether Y may be left out.
-    tensors = _constants(node, scope)
     is_gru = node.op_type == "GRU"
 
     direction = _choice(attributes, "direction", DIRECTIONS)
     count = 2 if direction == "bidirectional" else 1
     batch_first = bool(_choice(attributes, "layout", (0, 1)))
+    tensors = _constants(node, scope, batch_dim=0 if batch_first else 1)
     check_shape(tensors["R"], "R", (count, "gates * hidden_size", "hidden_size"))
     size = attributes.pop("hidden_size", tensors["R"].shape[2])
     _check_shapes(tensors, count, 3 if is_gru else 4, size, batch_first)
@@ -99,11 +99,13 @@ def _layer(node: Any, scope: Scope) -> GRU | LSTM:
     return layer
 
 
-def _constants(node: Any, scope: Scope) -> dict[str, Tensor]:
+def _constants(node: Any, scope: Scope, batch_dim: int) -> dict[str, Tensor]:
     """The constant inputs but X. The other states and lengths are the caller's to pass."""
     tensors = {}
     for name, value in zip(_INPUTS[1:], node.input[1:], strict=False):
         tensor = scope.constant(value) if value else None
+        if tensor is None and value and name in _stored_inputs.STATES:
+            tensor = _repeated_state(scope, value, name, batch_dim)
         if tensor is not None:
             tensors[name] = tensor
         elif value and name in _WEIGHTS:
@@ -112,6 +114,23 @@ def _constants(node: Any, scope: Scope) -> dict[str, Tensor]:
         if name not in tensors:
             raise ValueError(f"the required input {name} is missing")
     return tensors
+
+
+def _repeated_state(scope: Scope, value: str, name: str, batch_dim: int) -> Tensor | None:
+    """One sequence's share of a learned state that the graph repeats to fit a live batch."""
+    try:
+        small, large = scope.constant(value, live_size=1), scope.constant(value, live_size=2)
+        if small is None or large is None or not (small.any() or large.any()):
+            return None
+        check_shape(small, name, ["*"] * 3)
+        one = small.narrow(batch_dim, 0, 1)
+        if all(row.equal(one) for each in (small, large) for row in each.split(1, batch_dim)):
+            return one.clone()
+        cause = "it changes with the input's shape"
+    except ValueError as error:
+        cause = str(error)
+    warnings.warn(f"{name} ({value!r}) is not loaded, so pass it as hx: {cause}", stacklevel=5)
+    return None
 
 
 def _choice(attributes: dict[str, Any], name: str, choices: tuple[Any, ...]) -> Any:
