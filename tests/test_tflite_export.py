@@ -58,8 +58,13 @@ def test_lstm(path, name, batch_first, batch):
     assert [kind for kind in operator_kinds(read_model(path)) if kind != "CONCATENATION"] == kinds
     x = torch.randn((batch, 4, 3) if batch_first else (4, batch, 3))
     assert_close(invoke(interpreter_for(path), x), run_stack([layer], x))
-    if "REVERSE_V2" not in kinds:
-        assert_close(run_stack(from_tflite(path).values(), x), run_stack([layer], x))
+    loaded = from_tflite(path).values()
+    if layer.bidirectional and "REVERSE_V2" in kinds:  # one module per direction
+        assert_close(
+            torch.cat([run_stack([half], x) for half in loaded], -1), run_stack([layer], x)
+        )
+    else:
+        assert_close(run_stack(loaded, x), run_stack([layer], x))
 
 
 def test_sequences_can_be_resized_and_continued(path):
@@ -173,5 +178,7 @@ def test_a_full_disk_leaves_the_file_intact(path, monkeypatch):
 def test_bad_arguments(path):
     with pytest.raises(ValueError, match="batch_size must be at least 1, got 0"):
         to_tflite(LSTM(3, 4), path, batch_size=0)
+    with pytest.raises(ValueError, match="steps must be 1, .* one frame; got 5"):
+        to_tflite(SVDF(3, 4, 2), path, steps=5)
     with pytest.raises(FileNotFoundError, match="path must lie in an existing folder"):
         to_tflite(LSTM(3, 4), path / "model.tflite")

@@ -75,11 +75,28 @@ class Operator:
         data = self._model.buffers[tensor.buffer].data
         if data is not None and len(data):
             return _dequantised(tensor, data, f"input {position}")
-        for entry in self._graph.operators:
-            source = Operator(self._model, self._graph, entry)
-            if source.kind == "DEQUANTIZE" and index in entry.outputs:  # as in float16 models
+        for source in self._writers(index):
+            if source.kind == "DEQUANTIZE":  # as in float16 models
                 return source.constant(0)
         raise ValueError(f"input {position} must be a constant, but the file holds no data for it")
+
+    def between_flips(self, dim: int) -> bool:
+        """Whether its input is flipped along `dim`, and all that reads its output flips it back."""
+        before = self._writers(self._entry.inputs[0])
+        after = [op for op in self._all() if self._entry.outputs[0] in op._entry.inputs]
+        return bool(before and after) and all(
+            op.kind == "REVERSE_V2" and op._axes() in ([dim], [dim - 3]) for op in before + after
+        )
+
+    def _axes(self) -> list[int]:
+        data = self._model.buffers[self._graph.tensors[self._entry.inputs[1]].buffer].data
+        return [] if data is None else numpy.frombuffer(data, _DTYPES["INT32"]).tolist()
+
+    def _writers(self, tensor: int) -> list["Operator"]:
+        return [op for op in self._all() if tensor in op._entry.outputs]
+
+    def _all(self) -> list["Operator"]:
+        return [Operator(self._model, self._graph, entry) for entry in self._graph.operators]
 
 
 def _dequantised(tensor: Any, data: Any, name: str) -> Tensor:

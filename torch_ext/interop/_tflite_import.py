@@ -103,6 +103,7 @@ def _lstm(op: Operator) -> LSTM:
         bidirectional=len(directions) == 2,
         proj_size=weights["weight_hr"].shape[0] if projects else 0,
         device="meta",
+        reverse=len(directions) == 1 and op.between_flips(0 if op.options.timeMajor else 1),
         peephole="weight_peephole" in weights,
         coupled=coupled,
         layer_norm="weight_ln" in weights,
