@@ -1,7 +1,7 @@
 """Builds one library per backend: the same ops, linked to that backend's kernels.
 
 torch's own BuildExtension is not used, because it cannot compile a source once per instruction set
-and it refuses a CUDA toolkit that differs from torch's, which the stable ABI makes harmless.
+and it refuses a CUDA toolkit that differs from torch's, which the stable ABI allows.
 """
 
 import os
@@ -56,7 +56,11 @@ def wants_cuda() -> bool:
 def architecture_flags() -> list[str]:
     from torch.utils.cpp_extension import _get_cuda_arch_flags
 
-    os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0;9.0+PTX"
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        # The PTX serves newer GPUs, but an older one needs code of its own.
+        visible = set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+        older = [f"{major}.{minor}" for major, minor in sorted(visible) if major < 8]
+        os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join([*older, "8.0", "9.0+PTX"])
     return list(_get_cuda_arch_flags())
 
 

@@ -23,6 +23,9 @@ TE_DEVICE T* shared_memory() {
 }
 
 inline void check(cudaError_t status) {
+  TE_CHECK(status != cudaErrorNoKernelImageForDevice,
+           "torch_ext was not built for this GPU: rebuild with its architecture in "
+           "TORCH_CUDA_ARCH_LIST");
   TE_CHECK(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status));
 }
 

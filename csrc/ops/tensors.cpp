@@ -95,7 +95,9 @@ Tensor empty(Shape shape, ScalarType dtype) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides, code, device::type(),
                                device::current_index(), &handle) != AOTI_TORCH_SUCCESS) {
-    fail("out of memory: cannot allocate ", describe(shape), " elements of ", describe(dtype));
+    // The stable ABI loses the exception's type. Batch-size finders look for these words.
+    fail(device::dispatch_key(), " out of memory. Cannot allocate ", describe(shape),
+         " elements of ", describe(dtype));
   }
   Tensor tensor(handle);
   prefer_huge_pages(tensor, tensor.numel());

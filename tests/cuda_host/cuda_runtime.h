@@ -22,6 +22,7 @@ struct dim3 {
 using cudaStream_t = struct Stream*;
 using cudaError_t = const char*;  // the message
 constexpr cudaError_t cudaSuccess = nullptr;
+inline const cudaError_t cudaErrorNoKernelImageForDevice = "no kernel image";
 
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
