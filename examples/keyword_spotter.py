@@ -175,8 +175,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
-    if args.tflite and not args.tflite.parent.is_dir():
-        parser.error(f"--tflite must lie in an existing folder, got {args.tflite}")
+    if args.tflite and (args.tflite.is_dir() or not args.tflite.parent.is_dir()):
+        parser.error(f"--tflite must name a file in an existing folder, got {args.tflite}")
     if args.tflite and not find_spec("ai_edge_litert"):
         parser.error("--tflite needs LiteRT: run `pip install '.[litert]'` in the source folder")
     try:

@@ -77,7 +77,7 @@ def test_gru():
 TypeError: input must be a tensor, got ndarray
 RuntimeError: input must have shape [time, batch, features], got [2, 3]
 RuntimeError: input must be float32, float64, float16 or bfloat16, got int64
-RuntimeError: forward recurrence must be float64, like the input, got float32
+RuntimeError: input and forward recurrence must have the same dtype, got float64 and float32
 RuntimeError: forward weight must have shape [12, 7] (3 * hidden, input's features), got [12, 3]
 TypeError: input must be a tensor, got PackedSequence
 ValueError: weight must have shape [1, 3H, I] for 1 direction(s), got [12, 3]
@@ -129,7 +129,7 @@ RuntimeError: forward recurrent weight must have shape [16, 4] (gates * cells, o
 RuntimeError: projection_bias needs a projection
 RuntimeError: forward layer_norm must have shape [16] (gates * cells), got [4]
 RuntimeError: backward peephole must have shape [12] ((gates - 1) * cells), got [16]
-RuntimeError: backward bias must be float32, like the input, got float16
+RuntimeError: input and backward bias must have the same dtype, got float32 and float16
 ValueError: forward_state must be (h [B, O], c [B, C]), got shape [2, 4]
 RuntimeError: the initial c must have shape [1, 2, 4] (directions, batch, size), got [1, 2, 5]
 ValueError: backward_state needs backward weights, got None
@@ -154,6 +154,7 @@ def test_svdf():
         {"bias": zeros(4), "rank": 2},
         {"state": zeros(2, 16)},
         {"rank": 3},
+        {"rank": 2.0},
     )
     assert_expected_inline(
         texts,
@@ -165,6 +166,7 @@ RuntimeError: weights_time must be a matrix with 1 to 16777216 columns, got shap
 RuntimeError: bias must have shape [2] (filters / rank), got [4]
 RuntimeError: state must have shape [2, 20] (batch, filters * memory), got [2, 16]
 RuntimeError: rank must be positive and divide the 4 filters, got 3
+TypeError: rank must be an int, got float
 """,
     )
 
@@ -212,6 +214,12 @@ def test_batches():
         {"hx": zeros(1, 3, 4)},
         {"input": PACKED, "hx": zeros(1, 3, 4)},
         {"input": X[:, 0], "hx": zeros(1, 1, 4)},
+        {"input": X[:, 0], "reset": zeros(4).bool()},
+        {"input": NESTED, "hx": zeros(1, 3, 4)},
+        {"input": zeros(5, 2, 7)},
+        {"input": packed(zeros(2, 5, 7), [5, 2])},
+        {"input": X.double()},
+        {"lengths": [None, 2]},
     )
     assert_expected_inline(
         texts,
@@ -229,10 +237,16 @@ RuntimeError: reset must have the input's leading shape [5, 2], got [2, 5]
 TypeError: reset must be nested, like the input, got dense
 RuntimeError: reset must have the same sequence lengths and order as the input
 TypeError: reset must be packed, like the input, got Tensor
-RuntimeError: hx must have shape [1, batch, size], starting with layers * directions, got shape [2, 2, 4]
-RuntimeError: the initial state must have shape [1, 2, 4] (directions, batch, size), got [1, 3, 4]
-RuntimeError: hx must have shape [1, 2, size], starting with layers * directions, got shape [1, 3, 4]
-RuntimeError: hx must have shape [1, size], starting with layers * directions, got shape [1, 1, 4]
+RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [2, 2, 4]
+RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+RuntimeError: hx must have shape [1, 4] (layers * directions, size), got shape [1, 1, 4]
+RuntimeError: reset must have shape [5] (time), got shape [4]
+RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+RuntimeError: input must have 3 features (input_size), got 7
+RuntimeError: input must have 3 features (input_size), got 7
+RuntimeError: input and forward recurrence must have the same dtype, got float64 and float32
+TypeError: lengths must be a tensor or a list of ints, got [None, 2]
 """,
     )
 
@@ -244,11 +258,18 @@ def test_modules():
         {"hidden_size": 0},
         {"input_size": 3.0},
         {"dropout": 2},
+        {"dropout": None},
+        {"clip": (-1, 1)},
+        {"clip": True},
         {"reverse": True, "bidirectional": True},
         {"proj_bias": True},
         {"activations": ["sigmoid", "tanh"]},
     )
     texts += refusals(nn.LSTM(3, 4), {"input": X}, {"hx": zeros(1, 2, 4)})
+    stack = nn.LSTM(3, 4, num_layers=2, bidirectional=True, proj_size=2)
+    h, c = zeros(4, 2, 2), zeros(4, 2, 4)
+    texts += refusals(stack, {"input": X, "hx": (h, c)}, {"hx": (h[:, :1], c)}, {"hx": (h, h)})
+    texts += refusals(nn.SVDF(3, 4, 2), {"input": X[:, 0]}, {"state": zeros(1, 8)}, {"input": X.mT})
     texts += refusals(nn.SVDF(3, 4, 2).step, {"frame": X[0]}, {"frame": X}, {"state": zeros(8)})
     assert_expected_inline(
         texts,
@@ -256,12 +277,19 @@ def test_modules():
 ValueError: hidden_size must be at least 1, got 0
 TypeError: input_size must be an int, got float
 ValueError: dropout must be a probability in [0, 1], got 2
+ValueError: dropout must be a probability in [0, 1], got None
+ValueError: clip must be a positive number or None, got (-1, 1)
+ValueError: clip must be a positive number or None, got True
 ValueError: reverse=True is a single direction, got bidirectional=True too
 ValueError: proj_bias and proj_clip need a proj_size, got 0
 ValueError: activations must be a list of 3 for each of the 1 direction(s), or one such set for all; got ['sigmoid', 'tanh']
 TypeError: hx must be a pair of tensors (h, c), got shape [1, 2, 4]
+RuntimeError: hx[0] must have shape [4, 2, 2] (layers * directions, batch, size), got shape [4, 1, 2]
+RuntimeError: hx[1] must have shape [4, 2, 4] (layers * directions, batch, size), got shape [4, 2, 2]
+RuntimeError: state must have shape [8] (filters * memory), got shape [1, 8]
+RuntimeError: input must have 3 features (input_size), got 2
 ValueError: frame must be dense, of shape [B, I], got 3 dims
-RuntimeError: state must have shape [2, 8] (batch, filters * memory), got [8]
+RuntimeError: state must have shape [2, 8] (batch, filters * memory), got shape [8]
 """,
     )
 
@@ -307,6 +335,36 @@ RuntimeError: batch_sizes must be positive, never rise, and add up to 7, got 4 a
 RuntimeError: batch_sizes must add up to 7, got 6
 """,
     )
+
+
+def test_traced_calls_compare_sizes():
+    def meta(*shape, dtype=None):
+        return zeros(shape, dtype=dtype, device="meta")
+
+    texts = refusals(
+        torch_ext.gru,
+        {"input": meta(5, 2, 3), "weight": meta(1, 12, 3), "recurrence": meta(1, 12, 4)},
+        {"input": meta(5, 2, 7)},
+        {"input": meta(5, 3)},
+        {"hidden_init": meta(1, 2, 9)},
+        {"sequence_lengths": [5, 2, 1]},
+        {"reset": meta(2, 5, dtype=torch.bool)},
+    )
+    assert_expected_inline(
+        texts,
+        """\
+RuntimeError: input must have shape [*, *, 3], got [5, 2, 7]
+RuntimeError: input must have shape [*, *, 3], got [5, 3]
+RuntimeError: the initial state must have shape [1, 2, 4], got [1, 2, 9]
+RuntimeError: lengths must have shape [2], got [3]
+RuntimeError: reset must have shape [5, 2], got [2, 5]
+""",
+    )
+
+
+def test_running_out_of_memory_says_so(device):
+    with pytest.raises(RuntimeError, match=f"{device.type.upper()} out of memory. Cannot allocate"):
+        torch_ext.broadcast_to(zeros(1, device=device), [2**50])
 
 
 FAULTS = {

@@ -114,3 +114,9 @@ def test_keyword_spotter_writes_a_file_that_litert_runs(spotter, tones, capsys):
     # The scores are printed with two decimals.
     want = pytest.approx([float(score) for score in printed.split()], abs=0.0051)
     assert torch.cat(scores).mean(0).tolist() == want
+
+
+def test_keyword_spotter_refuses_a_folder_as_its_output(spotter, tones, capsys):
+    with pytest.raises(SystemExit):
+        spotter.main([str(tones), "--tflite", str(tones)])
+    assert "--tflite must name a file" in capsys.readouterr().err

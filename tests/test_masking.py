@@ -225,3 +225,10 @@ def test_compiles_once_for_any_mask(device, fresh_compiler):
         torch.testing.assert_close(padded, to_tensor_mask(from_mask(x, mask)))
         (grad,) = torch.autograd.grad(squares.sum(), x)
         torch.testing.assert_close(grad, 2 * x * mask[..., None])
+
+
+@pytest.mark.parametrize("padding", [0.5, torch.nan, torch.inf])
+def test_integers_are_not_padded_with_a_fraction(padding):
+    mask = torch.tensor([[True, False]])
+    with pytest.raises(ValueError, match=f"whole number for torch.int64 values, got {padding}"):
+        unmask(from_mask(torch.tensor([[1, 2]]), mask), mask, padding)

@@ -176,7 +176,7 @@ def test_packed_input_is_refused():
         return layer(torch.nn.utils.rnn.PackedSequence(data, batch_sizes))[1]
 
     with (
-        pytest.warns(UserWarning, match="must be dense .* got a PackedSequence"),
+        pytest.warns(UserWarning, match="must be dense; got a PackedSequence"),
         pytest.raises(torch.onnx.OnnxExporterError),
     ):
         export(Wrapped(call, GRU(3, 4)), [torch.randn(3, 3), torch.tensor([2, 1])])
@@ -185,12 +185,18 @@ def test_packed_input_is_refused():
 def test_wrong_input_size_is_refused_and_the_file_stays(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(b"earlier")
-    with (
-        pytest.warns(UserWarning, match=r"of 3 features; got shape \[5, 2, 7\]"),
-        pytest.raises(torch.onnx.OnnxExporterError),
-    ):
+    with pytest.raises(torch.onnx.OnnxExporterError, match="must have 3 features .*, got 7"):
         torch.onnx.export(GRU(3, 4).eval(), (torch.randn(5, 2, 7),), path, verbose=False)
     assert path.read_bytes() == b"earlier"
+
+
+def test_a_wrong_count_of_lengths_is_refused():
+    model = Wrapped(lambda layer, x, lengths: layer(x, lengths=lengths), GRU(3, 4))
+    with (
+        pytest.warns(UserWarning, match=r"lengths must have shape \[2\], got \[3\]"),
+        pytest.raises(torch.onnx.OnnxExporterError),
+    ):
+        export(model, [torch.randn(5, 2, 3), torch.tensor([5, 2, 1])])
 
 
 def test_gate_clip_survives():

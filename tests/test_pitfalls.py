@@ -98,9 +98,10 @@ def test_svdf_rank_is_not_memory(device):
     for frame, want in zip(x, (15, 12, 9, 0), strict=True):
         output, state = svdf(frame, *weights, state=state, rank=2)
         assert output.item() == want
-    for rank in (0, 3):
-        with pytest.raises(RuntimeError, match=f"divide the 2 filters, got {rank}"):
-            svdf(x, *weights, rank=rank)
+    with pytest.raises(ValueError, match="rank must be at least 1, got 0"):
+        svdf(x, *weights, rank=0)
+    with pytest.raises(RuntimeError, match="divide the 2 filters, got 3"):
+        svdf(x, *weights, rank=3)
 
 
 def test_layer_norm_does_not_cancel(device):

@@ -190,6 +190,8 @@ def test_meta_device(kind, lengths, device):
     got = with_gradients(layer(x.to("meta"), lengths=lengths), layer)
     want = with_gradients(real(x, lengths=lengths), real)
     assert [(t.shape, t.is_meta) for t in got] == [(t.shape, True) for t in want]
+    with torch.no_grad():
+        assert layer(x.to("meta"), lengths=lengths)[0].shape == want[0].shape
     layer.to_empty(device=device).load_state_dict(real.state_dict())
     assert_close(layer(x), real(x), rtol=0, atol=0)
 

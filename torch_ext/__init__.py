@@ -10,6 +10,8 @@ from torch_ext._mask import nested_tensor_from_tensor_mask
 from torch_ext._svdf import SVDFOutput, svdf
 from torch_ext._unmask import to_tensor_mask, unmask
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Activation",
     "GRUOutput",

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
+from torch_ext._checks import is_number
+
 # Each name's default alpha and beta, as far as it has them; None marks a required one.
 # The order is that of `enum class Kind` in csrc/cells/activation.h.
 DEFAULTS: dict[str, tuple[float | None, ...]] = {
@@ -57,7 +59,7 @@ def _triple(name: str, alpha: float | None, beta: float | None) -> list[float]:
                 raise ValueError(f"activation {name!r} takes no {label}, got {given}")
             continue
         value = defaults[index] if given is None else given
-        if value is None or isinstance(value, str) or not -inf < value < inf:
+        if value is None or not is_number(value) or not -inf < value < inf:
             raise ValueError(f"activation {name!r} needs a finite {label}, got {value!r}")
         triple[index + 1] = float(value)
     if name in ("celu", "softplus") and triple[1] <= 0:
@@ -94,6 +96,6 @@ def encode_limit(limit: float | None, name: str) -> float:
     """A clip as the ops take it, with zero for none. NNAPI's two clips may also be given so."""
     if limit is None:
         return 0.0
-    if isinstance(limit, str) or not (limit > 0 or (limit == 0 and name != "clip")):
+    if not is_number(limit) or not (limit > 0 or (limit == 0 and name != "clip")):
         raise ValueError(f"{name} must be a positive number or None, got {limit!r}")
     return float(limit)

@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_ext._checks import check_tensor
 from torch_ext._jagged import jagged_like
 from torch_ext._ops.sequence import PLAIN_LAYOUT
 
 Lengths = Tensor | Sequence[int]
-
-
-def check_tensor(value: object, name: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
 class Batch:
@@ -77,6 +73,33 @@ class Batch:
         _check_same(other.lengths(), source.lengths(), name)
         return values
 
+    def check_features(self, input_size: int) -> None:
+        shape = self.values.shape
+        if shape and shape[-1] != input_size:
+            raise RuntimeError(
+                f"input must have {input_size} features (input_size), got {shape[-1]}"
+            )
+
+    def sort(self, state: Tensor, dim: int) -> Tensor:
+        """Puts a state's sequences in the order of packed input's rows."""
+        order = self.source.sorted_indices
+        return state if order is None else state.index_select(dim, order)
+
+    def unsort(self, state: Tensor, dim: int) -> Tensor:
+        order = self.source.unsorted_indices
+        return state if order is None else state.index_select(dim, order)
+
+    def count(self) -> int | str:
+        """The number of sequences, or "B" where only the op can tell."""
+        source = self.source
+        if self.jagged:
+            return source.size(0)
+        if not self.packed:
+            return source.shape[0 if self.layout[-1] else 1] if source.dim() == 3 else "B"
+        if source.sorted_indices is not None:
+            return source.sorted_indices.shape[0]
+        return "B" if torch.compiler.is_compiling() else int(source.batch_sizes[:1].sum())
+
     def wrap(self, values: Tensor) -> Any:
         if self.packed:
             # Not `_replace`, for which dynamo gives an empty tuple.
@@ -107,4 +130,7 @@ def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
         return lengths.cpu() if input.is_cpu and not lengths.is_cpu else lengths
     if isinstance(lengths, str) or not hasattr(lengths, "__len__"):
         raise TypeError(f"lengths must be a tensor or a list of ints, got {type(lengths).__name__}")
-    return torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+    try:
+        return torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"lengths must be a tensor or a list of ints, got {lengths!r}") from error

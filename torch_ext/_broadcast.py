@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._batch import check_tensor
-from torch_ext._ops import linear
+from torch_ext._checks import check_tensor
+from torch_ext._ops import movement
 
 MAX_DIMS = 8
 Shape = Sequence[int] | Tensor
@@ -37,15 +37,15 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
         raise TypeError("input must be a dense tensor, got a nested one")
     if not torch.compiler.is_compiling():
         if _is_plain(shape):
-            return linear.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
+            return movement.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
     elif torch.onnx.is_in_onnx_export():
         from torch_ext.interop import _onnx_export
 
         return _onnx_export.broadcast_to(input, shape, align)
     elif isinstance(shape, Tensor):
         carrier = _infer_at_run_time(input.shape, shape.detach(), align)
-        return linear.broadcast_to(input, carrier.shape[:-1])
-    return linear.broadcast_to(input, _infer(input.shape, shape, align))
+        return movement.broadcast_to(input, carrier.shape[:-1])
+    return movement.broadcast_to(input, _infer(input.shape, shape, align))
 
 
 def _is_plain(shape: Any) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
-from torch_ext._batch import Batch, Lengths, check_tensor
+from torch_ext._batch import Batch, Lengths
+from torch_ext._checks import check_tensor
 
 _DIRECTIONS = {
     "forward": _ops.FORWARD,
@@ -94,7 +95,7 @@ def gru(
         _DIRECTIONS[direction],
         outputs == "single",
         bool(linear_before_reset),
-        False,
+        False,  # reset_gate_first
         encode(activations, 2, count),
         encode_limit(clip, "clip"),
     )

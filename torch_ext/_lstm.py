@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
-from torch_ext._batch import Batch, Lengths, check_tensor
+from torch_ext._batch import Batch, Lengths
+from torch_ext._checks import check_tensor, describe_state
 
 State = tuple[Tensor, Tensor]
 
@@ -136,12 +137,6 @@ def _check_side(name: str, weights: LSTMWeights | None, state: State | None) -> 
         and all(isinstance(part, Tensor) and part.dim() == 2 for part in state)
     ):
         raise ValueError(f"{name}_state must be (h [B, O], c [B, C]), got {describe_state(state)}")
-
-
-def describe_state(state: object) -> str:
-    if isinstance(state, (tuple, list)):
-        return f"({', '.join(describe_state(part) for part in state)})"
-    return f"shape {list(state.shape)}" if isinstance(state, Tensor) else type(state).__name__
 
 
 def _linked_inputs(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._jagged import make_jagged
-from torch_ext._ops.linear import mask_offsets, mask_pack
+from torch_ext._ops.movement import mask_offsets, mask_pack
 
 
 def nested_tensor_from_tensor_mask(

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode_one
-from torch_ext._batch import Batch, Lengths, check_tensor
+from torch_ext._batch import Batch, Lengths
+from torch_ext._checks import check_tensor, checked_size
 
 
 class SVDFOutput(NamedTuple):
@@ -50,7 +51,7 @@ def svdf(
     if one_step:
         input, batch_first = input.unsqueeze(0), False
     batch = Batch(input, sequence_lengths, None, batch_first)
-    options = (rank, None if activation is None else encode_one(activation))
+    options = (checked_size(rank, "rank"), None if activation is None else encode_one(activation))
     weights = [weights_feature, weights_time, bias]
     output, state = _ops.svdf(batch.values, weights, [state], batch.layout, options)
     return SVDFOutput(output.squeeze(0) if one_step else batch.wrap(output), state)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._jagged import cached_extremes
-from torch_ext._ops.linear import mask_unpack
+from torch_ext._ops.movement import mask_unpack
 
 
 def unmask(nt: Tensor, mask: Tensor, padding: complex = 0) -> Tensor:
@@ -19,6 +19,8 @@ def unmask(nt: Tensor, mask: Tensor, padding: complex = 0) -> Tensor:
     values, offsets, lengths = _rows(nt)
     if isinstance(padding, Tensor) or not hasattr(padding, "real"):
         raise TypeError(f"padding must be a number, got {type(padding).__name__}")
+    if not (values.is_floating_point() or values.is_complex()) and padding.real % 1 != 0:
+        raise ValueError(f"padding must be a whole number for {values.dtype} values, got {padding}")
     fill = None if padding == 0 else values.new_full((), padding)  # type: ignore[arg-type]
     return mask_unpack(values, mask.to(torch.bool), offsets, lengths, fill)
 

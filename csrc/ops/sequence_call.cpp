@@ -152,8 +152,8 @@ SequenceCall::SequenceShape SequenceCall::sequence_shape(int64_t width) const {
 Tensor SequenceCall::widened(const Tensor& tensor, Name name, Shape shape,
                              const char* meaning) const {
   check_same_device(tensor, name.text, arguments.input);
-  TE_CHECK(tensor.scalar_type() == dtype_, name, " must be ", describe(dtype_),
-           ", like the input, got ", describe(tensor.scalar_type()));
+  TE_CHECK(tensor.scalar_type() == dtype_, "input and ", name, " must have the same dtype, got ",
+           describe(dtype_), " and ", describe(tensor.scalar_type()));
   TE_CHECK(tensor.sizes().equals(shape), name, " must have shape ", describe(shape), " (", meaning,
            "), got ", describe(tensor.sizes()));
   return dtype_ == arithmetic_ ? tensor : as_dtype(tensor, arithmetic_);

@@ -16,7 +16,7 @@ def register_fake(op: Any, fake: Callable[..., Any]) -> None:
 
     def checked(*args: Any) -> Any:
         device = args[names.index(data)].device
-        for name, value in zip(names, args, strict=True):
+        for name, value in zip(names, args, strict=False):  # trailing defaults are left off
             for tensor in value if isinstance(value, (list, tuple)) else [value]:
                 if not isinstance(tensor, Tensor) or tensor.device == device:
                     continue

@@ -72,7 +72,7 @@ class SequenceOp:
             if torch.onnx.is_in_onnx_export():
                 from torch_ext.interop import _onnx_export
 
-                return getattr(_onnx_export, self.name)(input, weights, states, *layout, *options)
+                return _onnx_export.write(self, input, weights, states, *layout, *options)
             # The compiler of torch 2.10 skips the op's own autocast rule.
             return self.public(*_autocast(input, weights, states), *layout, *options)
         if _is_differentiated(input, weights, states):
@@ -100,7 +100,15 @@ class SequenceOp:
         with torch._C._AutoDispatchBelowAutograd():
             return self.public.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
-    def _fake_forward(
+    def _fake_forward(self, input: Tensor, *rest: Any) -> list[Tensor]:
+        shapes = self.checked_shapes(input, *rest)
+        return [
+            input.new_empty((*input.shape[:-1], shapes.output_width)),
+            *(input.new_empty(shape) for shape in shapes.states),
+            input.new_empty(shapes.saved, dtype=torch.promote_types(input.dtype, torch.float32)),
+        ]
+
+    def checked_shapes(
         self,
         input: Tensor,
         weights: OptionalTensors,
@@ -111,7 +119,11 @@ class SequenceOp:
         reset: Tensor | None,
         batch_first: bool,
         *options: Any,
-    ) -> list[Tensor]:
+    ) -> Shapes:
+        """For a traced or meta call, where no kernel runs to compare the sizes."""
+        dense = batch_sizes is None and offsets is None
+        matrix: Any = weights[0]
+        _check_traced(input, "input", (*[None] * (2 if dense else 1), matrix.shape[-1]))
         batch: Any
         if type(batch_sizes) is Tensor:  # real, beside meta data
             batch, rows = int(batch_sizes[:1].sum()), input.shape[0]
@@ -122,11 +134,27 @@ class SequenceOp:
         else:
             batch, rows = input.shape[0 if batch_first else 1], input.shape[0] * input.shape[1]
         shapes = self.shapes(batch, rows, weights, *options)
-        return [
-            input.new_empty((*input.shape[:-1], shapes.output_width)),
-            *(input.new_empty(shape) for shape in shapes.states),
-            input.new_empty(shapes.saved, dtype=torch.promote_types(input.dtype, torch.float32)),
-        ]
+        for state, shape in zip(states, shapes.states, strict=True):
+            _check_traced(state, "the initial state", shape)
+        _check_traced(lengths, "lengths", (batch,))
+        _check_traced(reset, "reset", input.shape[:-1])
+        return shapes
+
+
+def _check_traced(tensor: Tensor | None, name: str, shape: Sequence[Any]) -> None:
+    """Refuses only what is surely wrong, so that symbolic sizes gain no guards."""
+    # Imported here because it loads SymPy, which eager calls never need.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if tensor is not None and (
+        tensor.dim() != len(shape)
+        or any(
+            want is not None and statically_known_true(have != want)
+            for have, want in zip(tensor.shape, shape, strict=True)
+        )
+    ):
+        sizes = ", ".join("*" if size is None else str(size) for size in shape)
+        raise RuntimeError(f"{name} must have shape [{sizes}], got {list(tensor.shape)}")
 
 
 def _fake_backward(

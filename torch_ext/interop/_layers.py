@@ -7,9 +7,10 @@ from typing import TypeVar
 from torch import Tensor
 from torch.nn import Module
 
-Layer = TypeVar("Layer", bound=Module)
+from torch_ext._checks import has_shape
+from torch_ext.nn._stack import SUFFIXES
 
-SUFFIXES = ("", "_reverse")  # of each direction's parameter names
+Layer = TypeVar("Layer", bound=Module)
 
 
 @contextmanager
@@ -31,11 +32,7 @@ def unused_name(name: str, taken: Mapping[str, object]) -> str:
 
 
 def check_shape(tensor: Tensor, name: str, shape: Sequence[int | str]) -> None:
-    """A string stands for any size."""
-    if tensor.dim() != len(shape) or any(
-        isinstance(want, int) and have != want
-        for have, want in zip(tensor.shape, shape, strict=True)
-    ):
+    if not has_shape(tensor, shape):
         expected = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{expected}], got {list(tensor.shape)}")
 

@@ -1,12 +1,13 @@
 """What the ops turn into under torch.onnx.export. Each takes the arguments of its namesake."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torch_ext import reference
+from torch_ext._ops import SequenceOp
 from torch_ext.interop._onnx_broadcast import broadcast_to
 from torch_ext.interop._onnx_call import Call
 from torch_ext.interop._onnx_nodes import decode, fits_node, gru_node, lstm_node
@@ -14,7 +15,7 @@ from torch_ext.interop._onnx_scan import scan_nodes
 from torch_ext.reference.gru import gru_steps
 from torch_ext.reference.lstm import lstm_steps
 
-__all__ = ["broadcast_to", "gru", "lstm", "svdf"]
+__all__ = ["broadcast_to", "write"]
 
 
 def gru(
@@ -33,7 +34,6 @@ def gru(
     activations: Sequence[float] | None,
     clip: float,
 ) -> list[Tensor]:
-    _check_input(input, weights, offsets, batch_sizes)
     call = Call(input, weights, states, lengths, reset, batch_first, direction)
     functions = decode(activations)
     if fits_node(call, functions):
@@ -60,7 +60,6 @@ def lstm(
     cell_clip: float,
     proj_clip: float,
 ) -> list[Tensor]:
-    _check_input(input, weights, offsets, batch_sizes)
     call = Call(input, weights, states, lengths, reset, batch_first, direction)
     functions = decode(activations)
     projects_or_normalises = any(w is not None for own in call.weights for w in own[5:])
@@ -83,23 +82,23 @@ def svdf(
     rank: int,
     activation: Sequence[float] | None,
 ) -> list[Tensor]:
-    _check_input(input, weights, offsets, batch_sizes)
     layout = (lengths, None, None, reset, batch_first)
     return reference.svdf(input, weights, states, *layout, rank, activation)
 
 
-def _check_input(
-    input: Tensor, weights: Sequence[Any], offsets: Tensor | None, batch_sizes: Tensor | None
-) -> None:
-    """The kernel, which does the checking otherwise, never runs during an export."""
-    features = weights[0].shape[-1]
+def write(op: SequenceOp, *args: Any) -> list[Tensor]:
+    try:
+        _check_dense(*args[4:6])
+        op.checked_shapes(*args)
+    except RuntimeError as error:
+        # The exporter drops the error, tries another tracer and reports only that one's failure.
+        warnings.warn(str(error), stacklevel=2)
+        raise
+    writers: dict[str, Callable[..., list[Tensor]]] = {"gru": gru, "lstm": lstm, "svdf": svdf}
+    return writers[op.name](*args)
+
+
+def _check_dense(offsets: Tensor | None, batch_sizes: Tensor | None) -> None:
     if offsets is not None or batch_sizes is not None:
         got = "a PackedSequence" if offsets is None else "a nested tensor"
-    elif input.dim() != 3 or input.shape[2] != features:
-        got = f"shape {list(input.shape)}"
-    else:
-        return
-    message = f"for ONNX, input must be dense sequences of {features} features; got {got}"
-    # The exporter drops the error, tries another tracer and reports only that one's failure.
-    warnings.warn(message, stacklevel=2)
-    raise ValueError(message)
+        raise RuntimeError(f"for ONNX, input must be dense; got {got}")

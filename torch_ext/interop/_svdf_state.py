@@ -3,8 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_ext._batch import check_tensor
-from torch_ext.nn._checks import checked_size
+from torch_ext._checks import check_tensor, checked_size
 
 
 def svdf_state_from_tflite(state: Tensor, memory_size: int) -> Tensor:

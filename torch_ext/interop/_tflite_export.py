@@ -8,11 +8,11 @@ from typing import Any
 from torch.nn import Linear, Module, ModuleDict, Sequential
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from torch_ext._checks import checked_size
 from torch_ext.interop import _tflite_operators as operators
 from torch_ext.interop._layers import located
 from torch_ext.interop._tflite_graph import Graph
 from torch_ext.nn import LSTM, SVDF
-from torch_ext.nn._checks import checked_size
 
 # By exact type, since a subclass may compute something else.
 _WRITERS: dict[type, Callable[..., int]] = {
@@ -26,6 +26,8 @@ def write_stack(layers: Any, path: Path, batch_size: int, steps: int) -> None:
     stack = list(_flatten(layers, ""))
     leading = _leading_dims([layer for _, layer in stack], checked_size(batch_size, "batch_size"))
     graph = Graph(checked_size(steps, "steps"))
+    if steps != 1 and len(leading) == 1:
+        raise ValueError(f"steps must be 1, as a stack with an SVDF takes one frame; got {steps}")
     x = input = graph.tensor("input", [*leading, _input_size(stack[0][1])])
     for name, layer in stack:
         with located(f"layer {name!r}"):

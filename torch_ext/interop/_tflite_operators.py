@@ -8,7 +8,6 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from torch_ext._activations import ActivationLike
-from torch_ext.interop._layers import SUFFIXES
 from torch_ext.interop._stored_inputs import stored
 from torch_ext.interop._tflite_conventions import (
     ACTIVATIONS,
@@ -20,6 +19,7 @@ from torch_ext.interop._tflite_conventions import (
 )
 from torch_ext.interop._tflite_graph import ABSENT, Graph
 from torch_ext.nn import LSTM, SVDF
+from torch_ext.nn._stack import SUFFIXES
 
 
 def linear(graph: Graph, name: str, layer: torch.nn.Linear, x: int) -> int:

@@ -13,8 +13,9 @@ from torch.nn import Parameter
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike
 from torch_ext._batch import Batch, Lengths
-from torch_ext._lstm import describe_state
-from torch_ext.nn._checks import checked_size
+from torch_ext._checks import check_argument, checked_size, is_number
+
+SUFFIXES = ("", "_reverse")  # of each direction's parameter names
 
 
 class RecurrentStack(torch.nn.Module):
@@ -42,7 +43,7 @@ class RecurrentStack(torch.nn.Module):
         self.hidden_size = checked_size(hidden_size, "hidden_size")
         self.num_layers = checked_size(num_layers, "num_layers")
         self.proj_size = checked_size(proj_size, "proj_size", least=0)
-        if isinstance(dropout, (bool, str)) or not 0 <= dropout <= 1:
+        if not (is_number(dropout) and 0 <= dropout <= 1):
             raise ValueError(f"dropout must be a probability in [0, 1], got {dropout!r}")
         if dropout > 0 and num_layers == 1:
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
@@ -60,6 +61,10 @@ class RecurrentStack(torch.nn.Module):
         """One direction's parameters in the op's order, with None for those it lacks."""
         raise NotImplementedError
 
+    def _state_sizes(self) -> Sequence[tuple[str, int, int]]:
+        """Each state's name, and its sizes before and after the batch dim."""
+        raise NotImplementedError
+
     def _options(self) -> tuple[Any, ...]:
         """The op's options. Computing them validates them."""
         raise NotImplementedError
@@ -70,7 +75,7 @@ class RecurrentStack(torch.nn.Module):
         features = self.input_size
         for layer in range(self.num_layers):
             names: list[str | None] = []
-            for suffix in ("", "_reverse")[: self._directions()]:
+            for suffix in SUFFIXES[: self._directions()]:
                 for stem, shape in self._shapes(features).items():
                     name = f"{stem}_l{layer}{suffix}"
                     names.append(None if shape is None else name)
@@ -125,18 +130,20 @@ class RecurrentStack(torch.nn.Module):
     ) -> tuple[Any, list[Tensor]]:
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
             return self._run_unbatched(input, states, lengths, reset)
-        batch = Batch(input, lengths, reset, self.batch_first, True)
-        reorders = batch.packed and input.sorted_indices is not None
+        batch = Batch(input, lengths, reset, self.batch_first, allow_packed=True)
+        batch.check_features(self.input_size)
         if states[0] is not None:
-            self._check_states(states, 3, len(input.sorted_indices) if reorders else None)
-            if reorders:
-                states = [state.index_select(1, input.sorted_indices) for state in states]
+            for state, (name, count, size) in zip(states, self._state_sizes(), strict=True):
+                shape = (count, batch.count(), size)
+                check_argument(state, name, shape, "layers * directions, batch, size")
+            if batch.packed:
+                states = [batch.sort(state, 1) for state in states]
         if self.num_layers == 1:
             output, *finals = self._run_layer(0, batch.values, states, batch)
         else:
             output, finals = self._run_layers(states, batch)
-        if reorders:
-            finals = [state.index_select(1, input.unsorted_indices) for state in finals]
+        if batch.packed:
+            finals = [batch.unsort(state, 1) for state in finals]
         return batch.wrap(output), finals
 
     def _run_layer(
@@ -169,25 +176,11 @@ class RecurrentStack(torch.nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         dim = 0 if self.batch_first else 1
         if states[0] is not None:
-            self._check_states(states, 2, None)
+            for state, (name, *shape) in zip(states, self._state_sizes(), strict=True):
+                check_argument(state, name, shape, "layers * directions, size")
             states = [state.unsqueeze(1) for state in states]
-        if isinstance(reset, Tensor) and reset.dim() == 1:
+        if reset is not None:
+            check_argument(reset, "reset", [input.shape[0]], "time")
             reset = reset.unsqueeze(dim)
         output, finals = self._run(input.unsqueeze(dim), states, lengths, reset)
         return output.squeeze(dim), [state.squeeze(1) for state in finals]
-
-    def _check_states(self, states: list[Any], rank: int, batch_size: int | None) -> None:
-        """Checks the dims that are indexed here. The op checks the rest."""
-        count = self.num_layers * self._directions()
-        for state in states:
-            if not (
-                isinstance(state, Tensor)
-                and state.dim() == rank
-                and state.shape[0] == count
-                and (batch_size is None or state.shape[1] == batch_size)
-            ):
-                batch = f"{batch_size or 'batch'}, " if rank == 3 else ""
-                raise RuntimeError(
-                    f"hx must have shape [{count}, {batch}size], starting with layers * "
-                    f"directions, got {describe_state(state)}"
-                )

@@ -67,12 +67,15 @@ class GRU(RecurrentStack):
             "bias_hh": bias,
         }
 
+    def _state_sizes(self) -> Sequence[tuple[str, int, int]]:
+        return [("hx", self.num_layers * self._directions(), self.hidden_size)]
+
     def _options(self) -> tuple[Any, ...]:
         return (
             self._direction_code(),
-            False,
+            False,  # final_only
             self.linear_before_reset,
-            True,
+            True,  # reset_gate_first
             encode(self.activations, 2, self._directions()),
             encode_limit(self.clip, "clip"),
         )

@@ -6,7 +6,8 @@ import torch
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Lengths
-from torch_ext._lstm import State, describe_state
+from torch_ext._checks import describe_state
+from torch_ext._lstm import State
 from torch_ext.nn._stack import RecurrentStack
 
 
@@ -94,6 +95,10 @@ class LSTM(RecurrentStack):
             "weight_ln": (rows,) if self.layer_norm else None,
         }
         return {**plain, **extra} if any(extra.values()) else plain
+
+    def _state_sizes(self) -> Sequence[tuple[str, int, int]]:
+        count, cells = self.num_layers * self._directions(), self.hidden_size
+        return [("hx[0]", count, self.proj_size or cells), ("hx[1]", count, cells)]
 
     def _options(self) -> tuple[Any, ...]:
         return (

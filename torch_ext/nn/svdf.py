@@ -7,8 +7,8 @@ from torch.nn import Parameter
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode_one
-from torch_ext._batch import Batch, Lengths, check_tensor
-from torch_ext.nn._checks import checked_size
+from torch_ext._batch import Batch, Lengths
+from torch_ext._checks import check_argument, check_tensor, checked_size
 
 
 class SVDF(torch.nn.Module):
@@ -59,28 +59,21 @@ class SVDF(torch.nn.Module):
         self, input: Any, state: Tensor | None = None, *, lengths: Lengths | None = None
     ) -> tuple[Any, Tensor]:
         """Runs a dense, jagged or packed batch of sequences, or one sequence [T, I]."""
-        if state is not None:
-            check_tensor(state, "state")
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
-            state = None if state is None else state.unsqueeze(0)
-            output, state = self._run(Batch(input.unsqueeze(0), lengths, None, True), state)
+            if state is not None:
+                check_argument(state, "state", [self._state_size()], "filters * memory")
+                state = state.unsqueeze(0)
+            batch = Batch(input.unsqueeze(0), lengths, None, batch_first=True)
+            output, state = self._run(batch, state)
             return output.squeeze(0), state.squeeze(0)
-        batch = Batch(input, lengths, None, self.batch_first, True)
-        reorders = batch.packed and input.sorted_indices is not None
-        if reorders and state is not None:
-            if state.shape[:1] != input.sorted_indices.shape:
-                rows = len(input.sorted_indices)
-                raise RuntimeError(f"state must have {rows} rows, got shape {list(state.shape)}")
-            state = state.index_select(0, input.sorted_indices)
-        output, state = self._run(batch, state)
-        return output, state.index_select(0, input.unsorted_indices) if reorders else state
+        return self._run(Batch(input, lengths, None, self.batch_first, allow_packed=True), state)
 
     def step(self, frame: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Runs one frame [B, I]; returns [B, units] and the next state."""
         check_tensor(frame, "frame")
         if frame.dim() != 2 or frame.is_nested:
             raise ValueError(f"frame must be dense, of shape [B, I], got {frame.dim()} dims")
-        output, state = self._run(Batch(frame.unsqueeze(0), None, None, False), state)
+        output, state = self._run(Batch(frame.unsqueeze(0), None, None, batch_first=False), state)
         return output.squeeze(0), state
 
     def extra_repr(self) -> str:
@@ -93,7 +86,15 @@ class SVDF(torch.nn.Module):
     def _options(self) -> tuple[Any, ...]:
         return self.rank, None if self.activation is None else encode_one(self.activation)
 
+    def _state_size(self) -> int:
+        return self.units * self.rank * self.memory_size
+
     def _run(self, batch: Batch, state: Tensor | None) -> tuple[Any, Tensor]:
+        batch.check_features(self.input_size)
+        if state is not None:
+            shape = (batch.count(), self._state_size())
+            check_argument(state, "state", shape, "batch, filters * memory")
+            state = batch.sort(state, 0) if batch.packed else state
         weights: list[Any] = [self.weights_feature, self.weights_time, self.bias]
         output, state = _ops.svdf(batch.values, weights, [state], batch.layout, self._options())
-        return batch.wrap(output), state
+        return batch.wrap(output), batch.unsort(state, 0) if batch.packed else state
