@@ -51,7 +51,7 @@ sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
 	  OMP_NUM_THREADS=1 TORCH_EXT_CUDA_DRIVER=$$driver \
 	  _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
-	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda' tests/test_*_kernels.py $(ARGS) || exit 1; \
+	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda' tests/kernels/test_*_kernels.py $(ARGS) || exit 1; \
 	done
 
 $(VENV)/installed-base: pyproject.toml

@@ -39,9 +39,9 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
         if _is_plain(shape):
             return movement.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
     elif torch.onnx.is_in_onnx_export():
-        from torch_ext.interop import _onnx_export
+        from torch_ext.interop.onnx import _export
 
-        return _onnx_export.broadcast_to(input, shape, align)
+        return _export.broadcast_to(input, shape, align)
     elif isinstance(shape, Tensor):
         carrier = _infer_at_run_time(input.shape, shape.detach(), align)
         return movement.broadcast_to(input, carrier.shape[:-1])

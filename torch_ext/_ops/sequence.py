@@ -70,9 +70,9 @@ class SequenceOp:
             or torch._C._are_functorch_transforms_active()
         ):
             if torch.onnx.is_in_onnx_export():
-                from torch_ext.interop import _onnx_export
+                from torch_ext.interop.onnx import _export
 
-                return _onnx_export.write(self, input, weights, states, *layout, *options)
+                return _export.write(self, input, weights, states, *layout, *options)
             # The compiler of torch 2.10 skips the op's own autocast rule.
             return self.public(*_autocast(input, weights, states), *layout, *options)
         if _is_differentiated(input, weights, states):

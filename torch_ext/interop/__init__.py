@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.nn import Module
 
-from torch_ext.interop._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
+from torch_ext.interop.litert._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
 from torch_ext.nn import GRU, LSTM, SVDF
 
 __all__ = [
@@ -29,15 +29,15 @@ def from_onnx(path: str | PathLike[str]) -> dict[str, GRU | LSTM]:
     a buffer of that name, which the module uses when a call gives none.
     """
     with _needs_extra("onnx"):
-        from torch_ext.interop import _onnx_import
-    return _onnx_import.read_layers(Path(path))
+        from torch_ext.interop.onnx import _import
+    return _import.read_layers(Path(path))
 
 
 def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:
     """Loads each SVDF and sequence LSTM as a float32 module, by output name and in graph order."""
     with _needs_extra("litert"):
-        from torch_ext.interop import _tflite_import
-    return _tflite_import.read_layers(Path(path))
+        from torch_ext.interop.litert import _import
+    return _import.read_layers(Path(path))
 
 
 def to_tflite(
@@ -58,8 +58,8 @@ def to_tflite(
         steps: a sequence's T, until the interpreter's `resize_tensor_input` changes it.
     """
     with _needs_extra("litert"):
-        from torch_ext.interop import _tflite_export
-    _tflite_export.write_stack(layers, Path(path), batch_size, steps)
+        from torch_ext.interop.litert import _export
+    _export.write_stack(layers, Path(path), batch_size, steps)
 
 
 @contextmanager

@@ -11,12 +11,12 @@ import pytest
 from torch_ext._ops import library
 
 pytestmark = pytest.mark.backends
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parent.parent
 CAPABILITIES = {"portable": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
 def rerun(marks, kernels, **environment):
-    files = sorted(TESTS.glob("test_*_kernels.py"))
+    files = sorted(TESTS.glob("kernels/test_*_kernels.py"))
     command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", "-m", marks, *files]
     # glibc then fills fresh memory with huge numbers, which exposes reads of it.
     environment = {**os.environ, "MALLOC_PERTURB_": "128", **environment}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
 
-from torch_ext.interop._onnx_call import Call
+from torch_ext.interop.onnx._call import Call
 from torch_ext.reference.sequences import BACKWARD, Layout, MakeStep, Step, advance, cuts
 
 

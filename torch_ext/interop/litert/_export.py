@@ -9,9 +9,9 @@ from torch.nn import Linear, Module, ModuleDict, Sequential
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from torch_ext._checks import checked_size
-from torch_ext.interop import _tflite_operators as operators
 from torch_ext.interop._layers import located
-from torch_ext.interop._tflite_graph import Graph
+from torch_ext.interop.litert import _operators as operators
+from torch_ext.interop.litert._graph import Graph
 from torch_ext.nn import LSTM, SVDF
 
 # By exact type, since a subclass may compute something else.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_ext._activations import ActivationLike
 from torch_ext.interop._stored_inputs import stored
-from torch_ext.interop._tflite_conventions import (
+from torch_ext.interop.litert._conventions import (
     ACTIVATIONS,
     AUX,
     BIDIRECTIONAL,
@@ -17,7 +17,7 @@ from torch_ext.interop._tflite_conventions import (
     Operands,
     blocks,
 )
-from torch_ext.interop._tflite_graph import ABSENT, Graph
+from torch_ext.interop.litert._graph import ABSENT, Graph
 from torch_ext.nn import LSTM, SVDF
 from torch_ext.nn._stack import SUFFIXES
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torch_ext import reference
 from torch_ext._ops import SequenceOp
-from torch_ext.interop._onnx_broadcast import broadcast_to
-from torch_ext.interop._onnx_call import Call
-from torch_ext.interop._onnx_nodes import decode, fits_node, gru_node, lstm_node
-from torch_ext.interop._onnx_scan import scan_nodes
+from torch_ext.interop.onnx._broadcast import broadcast_to
+from torch_ext.interop.onnx._call import Call
+from torch_ext.interop.onnx._nodes import decode, fits_node, gru_node, lstm_node
+from torch_ext.interop.onnx._scan import scan_nodes
 from torch_ext.reference.gru import gru_steps
 from torch_ext.reference.lstm import lstm_steps
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_ext._activations import DEFAULTS, NAMES, Activation
-from torch_ext.interop._onnx_call import Call
-from torch_ext.interop._onnx_conventions import (
+from torch_ext.interop.onnx._call import Call
+from torch_ext.interop.onnx._conventions import (
     ACTIVATIONS,
     DIRECTIONS,
     PARAMETER_QUEUES,

@@ -16,14 +16,14 @@ from torch_ext.interop._layers import (
     unused_name,
     with_weights,
 )
-from torch_ext.interop._onnx_conventions import (
+from torch_ext.interop.onnx._conventions import (
     ACTIVATIONS,
     DIRECTIONS,
     PARAMETER_QUEUES,
     negation_complements,
     reorder,
 )
-from torch_ext.interop._onnx_file import STANDARD_DOMAINS, Scope, load
+from torch_ext.interop.onnx._file import STANDARD_DOMAINS, Scope, load
 from torch_ext.nn import GRU, LSTM
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

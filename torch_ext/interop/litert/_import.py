@@ -14,7 +14,7 @@ from torch_ext.interop._layers import (
     unused_name,
     with_weights,
 )
-from torch_ext.interop._tflite_conventions import (
+from torch_ext.interop.litert._conventions import (
     ACTIVATIONS,
     AUX,
     BIDIRECTIONAL,
@@ -22,7 +22,7 @@ from torch_ext.interop._tflite_conventions import (
     Operands,
     blocks,
 )
-from torch_ext.interop._tflite_file import Operator, read_operators
+from torch_ext.interop.litert._file import Operator, read_operators
 from torch_ext.nn import LSTM, SVDF
 
 _LSTMS = {

@@ -1,0 +1,1 @@
+"""ONNX files. Importing this package needs no extra: its modules load on demand."""
