@@ -1,28 +1,12 @@
-"""Runs the manual. A page's Python blocks share one namespace and one empty working folder."""
-
-import re
-from pathlib import Path
+"""Runs each page of the manual in an empty working folder."""
 
 import pytest
+from manual import ROOT, run_page
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# A page that needs one of these is skipped without it.
-EXTRAS = {"onnx": ["onnxscript", "onnxruntime"], "tflite": ["ai_edge_litert"]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks(page, tmp_path, monkeypatch, fresh_compiler):
-    text = page.read_text("utf-8")
-    blocks = list(BLOCK.finditer(text))
-    for word, modules in EXTRAS.items():
-        if any(word in block[1] for block in blocks):
-            for module in modules:
-                pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    for block in blocks:
-        # Blank lines in front make a traceback name the page's own line.
-        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(source, page, "exec"), namespace)
+    run_page(page.read_text("utf-8"), page)

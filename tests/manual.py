@@ -1,0 +1,24 @@
+"""Runs the manual. A page's Python blocks share one namespace."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# A page that needs one of these is skipped without it.
+EXTRAS = {"onnx": ["onnxscript", "onnxruntime"], "tflite": ["ai_edge_litert"]}
+
+
+def run_page(text, name):
+    blocks = list(BLOCK.finditer(text))
+    for word, modules in EXTRAS.items():
+        if any(word in block[1] for block in blocks):
+            for module in modules:
+                pytest.importorskip(module)
+    namespace = {"__name__": "__main__"}
+    for block in blocks:
+        # Blank lines in front make a traceback name the page's own line.
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(source, name, "exec"), namespace)
