@@ -44,6 +44,17 @@ class Tagger(torch.nn.Module):
         return self.classifier(hidden.data).squeeze(1)
 
 
+def read_text(path: Path, encoding: str) -> str:
+    advice = "Save it as UTF-8, or give its --encoding, such as cp1252 (ANSI) or utf-16 (Unicode)"
+    try:
+        text = path.read_text(encoding)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} text ({error}). {advice}") from error
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. {advice}")
+    return text
+
+
 def split_sentences(text: str) -> list[str]:
     """Distinct sentences, so that none is both learned and held out. Long ones are cut short."""
     pieces = (" ".join(piece.split()) for piece in re.split(r"(?<=[.!?])\s+|\n\s*\n", text))
@@ -123,19 +134,18 @@ def seconds_per_step(models: list[torch.nn.Module], batches: list[Batch]) -> lis
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="UTF-8 text; Python's own help pages by default"
+        "--text", type=Path, metavar="FILE", help="plain text; Python's own help pages by default"
     )
+    parser.add_argument("--encoding", default="utf-8-sig", help="of --text; UTF-8 by default")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
     try:
-        text = args.text.read_text("utf-8-sig") if args.text else "\n\n".join(topics.values())
-    except (OSError, UnicodeError) as error:
-        parser.error(f"--text must be a UTF-8 text file: {error}")
-    if "\0" in text:
-        parser.error("--text must be a UTF-8 text file, got NUL bytes as in UTF-16 or binary data")
+        text = read_text(args.text, args.encoding) if args.text else "\n\n".join(topics.values())
+    except (OSError, LookupError, ValueError) as error:
+        parser.error(f"--text cannot be read: {error}")
     sentences = split_sentences(unicodedata.normalize("NFC", text))
     if len(sentences) < MIN_SENTENCES:
         parser.error(

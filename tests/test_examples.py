@@ -22,9 +22,10 @@ def load(monkeypatch):
 
 @pytest.fixture
 def restore(load, tmp_path, capsys):
-    def run(content, epochs=1):
+    def run(content, *flags, epochs=1):
         (tmp_path / "text").write_bytes(content)
-        load("restore_spaces").main(["--text", str(tmp_path / "text"), "--epochs", str(epochs)])
+        arguments = ["--text", str(tmp_path / "text"), "--epochs", str(epochs), *flags]
+        load("restore_spaces").main(arguments)
         return capsys.readouterr().out
 
     return run
@@ -40,13 +41,16 @@ def test_restore_spaces_reads_other_spellings_alike(restore):
     other = TEXT.replace("\n", "\r\n").replace("é", "e\u0301").encode("utf-8-sig")
     got, want = (restore(content).split("training step")[0] for content in (other, TEXT.encode()))
     assert got == want
+    for encoding in ("cp1252", "utf-16"):
+        content = TEXT.replace("\n", "\r\n").encode(encoding)
+        assert restore(content, "--encoding", encoding).split("training step")[0] == want
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (TEXT.encode("cp1252"), "must be a UTF-8 text file"),
-        (TEXT.encode("utf-16"), "must be a UTF-8 text file"),
+        (TEXT.encode("cp1252"), "Save it as UTF-8, or give its --encoding"),
+        (TEXT.encode("utf-16"), "Save it as UTF-8, or give its --encoding"),
         (TEXT.replace("é", "e").encode("utf-16-le"), "NUL bytes"),
         (b"", "at least 20 different sentences"),
     ],
