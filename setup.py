@@ -5,7 +5,6 @@ and it refuses a CUDA toolkit that differs from torch's, which the stable ABI al
 """
 
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -23,15 +22,20 @@ TORCH = Path(torch.__file__).parent
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}"]
 CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
+LINK_FLAGS = [*shlex.split(os.environ.get("LDFLAGS", "")), f"-L{TORCH / 'lib'}", "-ltorch_cpu"]
 OPS_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{TORCH / 'include'}"]
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
 NVCC_FLAGS = ["-std=c++17", "-O3", f"-I{CSRC}", "--extended-lambda", "-Xptxas=-v"]
 NVCC_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
-if platform.machine() in ("x86_64", "AMD64"):
+if shutil.which(CXX[0]) and subprocess.check_output([*CXX, "-dumpmachine"]).startswith(b"x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
+
+CPU_CHOICE = os.environ.get("TORCH_EXT_CPU", "").replace(",", " ").split() or [*INSTRUCTION_SETS]
+if not INSTRUCTION_SETS.keys() >= set(CPU_CHOICE):
+    sys.exit(f"TORCH_EXT_CPU must name some of {[*INSTRUCTION_SETS]}, got {CPU_CHOICE}")
 
 CUDA_CHOICE = os.environ.get("TORCH_EXT_CUDA", "auto")
 if CUDA_CHOICE not in ("auto", "0", "1"):
@@ -88,7 +92,7 @@ class BuildLibraries(build_ext):
     def build_cpu(self, instruction_set: str, target: Path) -> None:
         command = CXX + CXX_FLAGS + KERNEL_FLAGS + INSTRUCTION_SETS[instruction_set]
         kernels = self.compile(command, sorted(CSRC.glob("cpu/*.cpp")), instruction_set)
-        link = [*CXX, "-shared", *kernels, *self.ops("cpu"), f"-L{TORCH / 'lib'}", "-ltorch_cpu"]
+        link = [*CXX, "-shared", *kernels, *self.ops("cpu"), *LINK_FLAGS]
         subprocess.run([*link, "-o", target], check=True)
 
     def build_cuda(self, target: Path) -> None:
@@ -100,7 +104,7 @@ class BuildLibraries(build_ext):
 
     def ops(self, device: str) -> list[str]:
         shared = sorted(set(CSRC.glob("ops/*.cpp")) - set(CSRC.glob("ops/device_*.cpp")))
-        sources = [*shared, CSRC / f"ops/device_{device}.cpp"]
+        sources = [*shared, CSRC / f"ops/device_{device}.cpp", *CSRC.glob(f"ops/{device}/*.cpp")]
         return self.compile(CXX + CXX_FLAGS + OPS_FLAGS, sources, "ops")
 
     def compile(self, command: list[str], sources: list[Path], group: str) -> list[str]:
@@ -132,7 +136,7 @@ def is_current(output: Path, log: Path, command: str) -> bool:
     return all(path.exists() and path.stat().st_mtime <= output.stat().st_mtime for path in inputs)
 
 
-backends = [*INSTRUCTION_SETS, *(["cuda"] if wants_cuda() else [])]
+backends = [*CPU_CHOICE, *(["cuda"] if wants_cuda() else [])]
 # The libraries call nothing in Python, but free-threaded builds have no abi3 tag to give them.
 abi3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
 setup(
