@@ -85,5 +85,4 @@ def python_loop(layer: Any, input: Tensor) -> list[Tensor]:
     """A one-layer module's result from the plain PyTorch reference."""
     weights = [name and getattr(layer, name) for name in layer._layer_names[0]]
     states = [None] * (2 if layer.mode == "LSTM" else 1)
-    layout = (None, None, None, None, False)
-    return layer._op.reference(input, weights, states, *layout, *layer._options())
+    return layer._op.reference(input, weights, states, **layer._options())

@@ -2,14 +2,19 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_ext import Activation, reference
+from torch_ext import Activation, _ops, reference
 from torch_ext._activations import DEFAULTS, NAMES, encode_one
+from torch_ext.cells import CELLS, OPERATORS
+from torch_ext.cells.cell import Sizes
+from torch_ext.cells.operator import BIDIRECTIONAL
 
-OPS = ("gru", "lstm", "svdf")
+OPS = tuple(OPERATORS)
 FORMS = ("dense", "lengths", "jagged", "holes", "packed")
 AWKWARD = (1, 2, 3, 7, 15, 16, 17, 33, 50)
 
@@ -25,18 +30,32 @@ class Case:
                 return tensor.to(device)
             return tensor.detach().to(device, dtype).requires_grad_()
 
-        args = list(tree_map_only(torch.Tensor, move, self.args))
-        args[5] = self.args[5]  # batch_sizes stays on the host
-        return Case(self.name, tuple(args))
+        moved = Case(self.name, tree_map_only(torch.Tensor, move, self.args))
+        return moved.replace(batch_sizes=self.call.batch_sizes)  # which stays on the host
+
+    @property
+    def call(self):
+        """The arguments by name."""
+        return OPERATORS[self.name].Call(*self.args)
+
+    def replace(self, **named):
+        call = self.call._replace(**named)
+        count = max(len(self.args), *(call._fields.index(name) + 1 for name in named))
+        return Case(self.name, call[:count])
+
+    @property
+    def _differentiable(self):
+        return {name: getattr(self.call, name) for name in ("input", "weights", "states")}
 
     @property
     def variables(self):
-        return [t for t in tree_leaves(self.args[:3]) if t is not None]
+        return [t for t in tree_leaves(self._differentiable) if t is not None]
 
     def with_variables(self, variables):
         remaining = iter(variables)
-        head = tree_map_only(torch.Tensor, lambda _: next(remaining), self.args[:3])
-        return Case(self.name, head + self.args[3:])
+        return self.replace(
+            **tree_map_only(torch.Tensor, lambda _: next(remaining), self._differentiable)
+        )
 
     @property
     def op(self):
@@ -112,58 +131,49 @@ def _layout(draw, form, steps, batch, resets):
         leading = (int(offsets[-1]) + gap,)
     reset = torch.rand(leading, generator=draw.generator) < 0.3 if resets else None
     given = lengths if form in ("lengths", "holes") else None
-    return leading, (given, offsets, batch_sizes, reset, batch_first)
+    layout = {"lengths": given, "offsets": offsets, "batch_sizes": batch_sizes, "reset": reset}
+    return leading, layout | {"batch_first": batch_first}
 
 
-def _gru(draw, batch, features, plain):
-    size, direction = draw.size(), draw.random.randrange(3)
-    count = 1 + (direction == 2)
-    biases = draw.flag(0.7), draw.flag(0.7)
-    weights = []
-    for _ in range(count):
-        weights += [draw.matrix(3 * size, features), draw.matrix(3 * size, size)]
-        weights += [draw.tensor(3 * size, scale=0.3) if has else None for has in biases]
-    state = draw.tensor(count, batch, size, scale=0.5) if draw.flag(0.7) else None
-    options = (direction, draw.flag(0.15), draw.flag(), draw.flag())
-    extras = (None, 0.0) if plain else (draw.activations(2 * count), draw.limit())
-    return weights, [state], options + extras
+def _cell(cell, draw, batch, features, plain):
+    """Draws the options by their defaults' types, and the weights as a module's settings would."""
+    options = {"direction": draw.random.randrange(3)}
+    count = 2 if options["direction"] == BIDIRECTIONAL else 1
+    if not plain:
+        options["activations"] = draw.activations(count * len(cell.activations))
+    for name, default in cell.options.items():
+        if isinstance(default, bool) and name != "return_cells":
+            options[name] = draw.flag(0.15 if name == "final_only" else 0.4)
+        elif name.endswith("clip") and not plain:
+            # Unbounded gates would overflow without a limit.
+            options[name] = draw.limit() or (2.0 if options["activations"] else 0.0)
 
-
-def _lstm(draw, batch, features, plain):
-    cells, direction, coupled = draw.size(), draw.random.randrange(3), draw.flag(0.3)
-    count, sums = 1 + (direction == 2), (3 if coupled else 4) * cells
-    input_bias, recurrent_bias, peephole, projects, projection_bias = (
-        draw.flag() for _ in range(5)
+    cells = draw.size()
+    projects = "weight_hr" in cell.stems and draw.flag()
+    layer = SimpleNamespace(
+        bias=True,
+        peephole=draw.flag(),
+        proj_size=draw.size() if projects else 0,
+        proj_bias=projects and draw.flag(),
+        layer_norm=draw.flag(0.4) and cells > 2,  # fewer cells make it a step function
     )
-    normalises = draw.flag(0.4) and cells > 2  # fewer cells make it a step function
-    outputs = draw.size() if projects else cells
+    sums = len(cell.gates(cell.Call(**options))) * cells
+    sizes = Sizes(features, sums, cells, layer.proj_size or cells)
+    absent = [stem for stem in ("bias_ih", "bias_hh") if draw.flag(0.4)]
+    present = [w for w in cell.weights if w.when(layer) and w.stem not in absent]
 
-    def vector(present, size, mean=0.0):
-        return mean + draw.tensor(size, scale=0.2) if present else None
+    def tensor(weight):
+        shape = weight.shape(sizes)
+        if len(shape) == 2:
+            return draw.matrix(*shape)
+        return (weight.fill or 0) / 2 + draw.tensor(*shape, scale=0.2)
 
-    weights = []
-    for _ in range(count):
-        weights += [
-            draw.matrix(sums, features),
-            draw.matrix(sums, outputs),
-            vector(input_bias, sums),
-            vector(recurrent_bias, sums),
-            vector(peephole, sums - cells),
-            draw.matrix(outputs, cells) if projects else None,
-            vector(projects and projection_bias, outputs),
-            vector(normalises, sums, 0.5),
-        ]
+    weights = cell.slots([{w.stem: tensor(w) for w in present} for _ in range(count)])
     states = [
         draw.tensor(count, batch, width, scale=0.5) if draw.flag(0.7) else None
-        for width in (outputs, cells)
+        for width in cell.state_widths(sizes)
     ]
-    if plain:
-        return weights, states, (direction, coupled, None, 0.0, 0.0, 0.0)
-    activations = draw.activations(3 * count)
-    limits = [draw.limit() for _ in range(3)]
-    if activations:  # unbounded gates would overflow without these
-        limits = [limit or 2.0 for limit in limits]
-    return weights, states, (direction, coupled, activations, *limits)
+    return weights, states, options
 
 
 def _svdf(draw, batch, features, plain):
@@ -171,7 +181,7 @@ def _svdf(draw, batch, features, plain):
     weights = [draw.matrix(units * rank, features), draw.matrix(units * rank, memory)]
     weights.append(draw.tensor(units) if draw.flag() else None)
     state = draw.tensor(batch, units * rank * memory) if draw.flag(0.7) else None
-    return weights, [state], (rank, None if plain else draw.activations(1))
+    return weights, [state], {"rank": rank, "activation": None if plain else draw.activations(1)}
 
 
 def make_case(name, seed, *, sizes=AWKWARD, steps=None, batch=None, form=None, plain=False):
@@ -182,9 +192,11 @@ def make_case(name, seed, *, sizes=AWKWARD, steps=None, batch=None, form=None, p
     batch = draw.random.choice((1, 2, 3, 5, 11)) if batch is None else batch
     features = draw.size()
     leading, layout = _layout(draw, form, steps, batch, name != "svdf" and draw.flag(0.3))
-    build = {"gru": _gru, "lstm": _lstm, "svdf": _svdf}[name]
+    build = partial(_cell, CELLS[name]) if name in CELLS else _svdf
     weights, states, options = build(draw, batch, features, plain)
-    return Case(name, (draw.tensor(*leading, features), weights, states, *layout, *options))
+    op = _ops.BY_NAME[name]
+    rest = op.positional(layout | options, op._least)
+    return Case(name, (draw.tensor(*leading, features), weights, states, *rest))
 
 
 # Relative to each tensor's largest value. Half types are only rounded once, on the way out.

@@ -92,6 +92,13 @@ def encode(
     return triples * (counts[1] // len(activations))
 
 
+def unpack(triples: Sequence[float]) -> list[tuple[str, float, float]]:
+    """The name, alpha and beta of each activation that an op is given."""
+    return [
+        (NAMES[int(triples[i])], triples[i + 1], triples[i + 2]) for i in range(0, len(triples), 3)
+    ]
+
+
 def encode_limit(limit: float | None, name: str) -> float:
     """A clip as the ops take it, with zero for none. NNAPI's two clips may also be given so."""
     if limit is None:

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torch_ext._checks import check_tensor
+from torch_ext._compat import assert_async, ragged_dim
 from torch_ext._jagged import jagged_like
-from torch_ext._ops.sequence import PLAIN_LAYOUT
 
 Lengths = Tensor | Sequence[int]
 
 
 class Batch:
-    """`values` and `layout`, which is (lengths, offsets, batch_sizes, reset, batch_first)."""
+    """`values` and `layout`, the op's arguments that describe them, by name."""
 
     __slots__ = ("source", "values", "layout", "jagged", "packed")
 
@@ -30,7 +30,7 @@ class Batch:
         self.source = self.values = input
         self.packed = allow_packed and isinstance(input, PackedSequence)
         self.jagged = False
-        offsets = batch_sizes = None
+        self.layout: dict[str, Any] = {}
         if not self.packed:
             check_tensor(input, "input")
             self.jagged = input.is_nested
@@ -38,16 +38,16 @@ class Batch:
             if lengths is not None:
                 raise ValueError("lengths must be None: nested and packed input carry their own")
             if self.packed:
-                self.values, batch_sizes = input.data, input.batch_sizes
+                self.values, self.layout = input.data, {"batch_sizes": input.batch_sizes}
             else:
                 self.values = _jagged_values(input, "input", 3)
-                offsets, lengths = input.offsets(), input.lengths()
+                self.layout = {"offsets": input.offsets(), "lengths": input.lengths()}
         elif lengths is not None:
-            lengths = _lengths_tensor(lengths, input)
+            self.layout["lengths"] = _lengths_tensor(lengths, input)
         if reset is not None:
-            reset = self.companion(reset, "reset", 2)
-        plain = lengths is offsets is batch_sizes is reset is None and batch_first is False
-        self.layout = PLAIN_LAYOUT if plain else (lengths, offsets, batch_sizes, reset, batch_first)
+            self.layout["reset"] = self.companion(reset, "reset", 2)
+        if batch_first:
+            self.layout["batch_first"] = True
 
     def companion(self, other: Any, name: str, rank: int) -> Tensor:
         """The values of a per-step argument, which must come in the same form as the input."""
@@ -95,7 +95,9 @@ class Batch:
         if self.jagged:
             return source.size(0)
         if not self.packed:
-            return source.shape[0 if self.layout[-1] else 1] if source.dim() == 3 else "B"
+            return (
+                source.shape[0 if "batch_first" in self.layout else 1] if source.dim() == 3 else "B"
+            )
         if source.sorted_indices is not None:
             return source.sorted_indices.shape[0]
         return "B" if torch.compiler.is_compiling() else int(source.batch_sizes[:1].sum())
@@ -110,7 +112,7 @@ class Batch:
 def _jagged_values(nested: Any, name: str, rank: int) -> Tensor:
     if nested.layout != torch.jagged:
         raise TypeError(f"nested {name} must have layout torch.jagged, got {nested.layout}")
-    if nested.dim() != rank or nested._ragged_idx != 1:
+    if nested.dim() != rank or ragged_dim(nested) != 1:
         expected = "[batch, j, features]" if rank == 3 else "[batch, j]"
         raise ValueError(f"jagged {name} must have shape {expected}, got {list(nested.shape)}")
     return nested.values()
@@ -122,7 +124,7 @@ def _check_same(ours: Tensor | None, inputs: Tensor | None, name: str) -> None:
     message = f"{name} must have the same sequence lengths and order as the input"
     if ours is None or inputs is None or ours.shape != inputs.shape:
         raise ValueError(message)
-    torch._assert_async((ours == inputs).all(), message)
+    assert_async((ours == inputs).all(), message)
 
 
 def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_ext._checks import check_tensor
 from torch_ext._ops import movement
+from torch_ext._ops.common import ONNX_WRITERS
 
 MAX_DIMS = 8
 Shape = Sequence[int] | Tensor
@@ -39,9 +40,7 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
         if _is_plain(shape):
             return movement.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
     elif torch.onnx.is_in_onnx_export():
-        from torch_ext.interop.onnx import _export
-
-        return _export.broadcast_to(input, shape, align)
+        return ONNX_WRITERS["broadcast_to"](input, shape, align)
     elif isinstance(shape, Tensor):
         carrier = _infer_at_run_time(input.shape, shape.detach(), align)
         return movement.broadcast_to(input, carrier.shape[:-1])

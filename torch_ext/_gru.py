@@ -9,6 +9,7 @@ from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_tensor
+from torch_ext.cells import GRU
 
 _DIRECTIONS = {
     "forward": _ops.FORWARD,
@@ -87,19 +88,23 @@ def gru(
         biases = bias.reshape(2 * count, 3 * size).unbind()
     if hidden_init is not None:
         hidden_init = _per_direction(hidden_init, "hidden_init", count, "B", "H")
-    weights: list[Tensor | None] = []
-    for index, matrices in enumerate(zip(weight.unbind(), recurrence.unbind(), strict=True)):
-        weights += [*matrices, biases[2 * index], biases[2 * index + 1]]
+    directions = [
+        {"weight_ih": w, "weight_hh": r, "bias_ih": biases[2 * d], "bias_hh": biases[2 * d + 1]}
+        for d, (w, r) in enumerate(zip(weight.unbind(), recurrence.unbind(), strict=True))
+    ]
 
-    options = (
-        _DIRECTIONS[direction],
-        outputs == "single",
-        bool(linear_before_reset),
-        False,  # reset_gate_first
-        encode(activations, 2, count),
-        encode_limit(clip, "clip"),
+    values, single = _ops.gru(
+        batch.values,
+        GRU.slots(directions),
+        [hidden_init],
+        **batch.layout,
+        direction=_DIRECTIONS[direction],
+        final_only=outputs == "single",
+        linear_before_reset=bool(linear_before_reset),
+        reset_gate_first=False,
+        activations=encode(activations, len(GRU.activations), count),
+        clip=encode_limit(clip, "clip"),
     )
-    values, single = _ops.gru(batch.values, weights, [hidden_init], batch.layout, options)
     if rank4:
         single = single.unsqueeze(0)
     if outputs == "single":

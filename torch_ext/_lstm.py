@@ -10,6 +10,7 @@ from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_tensor, describe_state
+from torch_ext.cells import LSTM
 
 State = tuple[Tensor, Tensor]
 
@@ -41,7 +42,7 @@ class LSTMOutput(NamedTuple):
 class _Direction(NamedTuple):
     code: int
     input: Tensor
-    weights: list[Tensor | None]  # in the op's order
+    weights: dict[str, Tensor | None]  # by the declaration's stems
     coupled: bool
     state: State | None
 
@@ -92,12 +93,12 @@ def lstm(
         for code, (_, weights, state) in enumerate(sides)
         if weights is not None
     ]
-    triples = encode(activations, 3, len(directions))
-    limits = (
-        encode_limit(clip, "clip"),
-        encode_limit(cell_clip, "cell_clip"),
-        encode_limit(proj_clip, "proj_clip"),
-    )
+    triples = encode(activations, len(LSTM.activations), len(directions))
+    limits = {
+        "clip": encode_limit(clip, "clip"),
+        "cell_clip": encode_limit(cell_clip, "cell_clip"),
+        "proj_clip": encode_limit(proj_clip, "proj_clip"),
+    }
 
     if len(directions) == 2 and _alike(*directions):
         merged, states = _run(directions, batch, triples, limits)
@@ -107,7 +108,8 @@ def lstm(
     else:
         outputs, states = [], []
         for index, direction in enumerate(directions):
-            own_triples = triples and triples[9 * index : 9 * index + 9]
+            share = len(triples or ()) // len(directions)
+            own_triples = triples and triples[share * index : share * (index + 1)]
             output, own_states = _run([direction], batch, own_triples, limits)
             outputs.append(output)
             states += own_states
@@ -180,17 +182,23 @@ def _linked_inputs(
     return joined, joined
 
 
-def _op_weights(w: LSTMWeights) -> list[Tensor | None]:
-    input = w.input if w.aux is None else torch.cat([w.input, w.aux], -1)
-    optional = [w.bias, None, w.peephole, w.projection, w.projection_bias, w.layer_norm]
-    return [input, w.recurrent, *optional]
+def _op_weights(w: LSTMWeights) -> dict[str, Tensor | None]:
+    return {
+        "weight_ih": w.input if w.aux is None else torch.cat([w.input, w.aux], -1),
+        "weight_hh": w.recurrent,
+        "bias_ih": w.bias,
+        "weight_peephole": w.peephole,
+        "weight_hr": w.projection,
+        "bias_hr": w.projection_bias,
+        "weight_ln": w.layer_norm,
+    }
 
 
 def _alike(a: _Direction, b: _Direction) -> bool:
     """Whether one call of the op can run both, side by side."""
 
     def outline(direction: _Direction) -> list[Any]:
-        tensors = [*direction.weights, *(direction.state or ())]
+        tensors = [*direction.weights.values(), *(direction.state or ())]
         return [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
 
     return a.input is b.input and a.coupled == b.coupled and outline(a) == outline(b)
@@ -200,15 +208,21 @@ def _run(
     directions: list[_Direction],
     batch: Batch,
     triples: list[float] | None,
-    limits: tuple[float, float, float],
+    limits: dict[str, float],
 ) -> tuple[Tensor, list[State]]:
     first = directions[0]
     given = [direction.state for direction in directions if direction.state is not None]
     initial = [torch.stack([state[i] for state in given]) if given else None for i in (0, 1)]
-    code = _ops.BIDIRECTIONAL if len(directions) == 2 else first.code
-    weights = [weight for direction in directions for weight in direction.weights]
-    options = (code, first.coupled, triples, *limits)
-    output, h, c = _ops.lstm(first.input, weights, initial, batch.layout, options)
+    output, h, c = _ops.lstm(
+        first.input,
+        LSTM.slots([direction.weights for direction in directions]),
+        initial,
+        **batch.layout,
+        direction=_ops.BIDIRECTIONAL if len(directions) == 2 else first.code,
+        coupled=first.coupled,
+        activations=triples,
+        **limits,
+    )
     states = [(h[index], c[index]) for index in range(len(directions))]
     if batch.jagged and torch.compiler.is_compiling():
         # A graph that returns a jagged tensor may not return two views of one tensor.

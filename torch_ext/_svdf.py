@@ -51,7 +51,12 @@ def svdf(
     if one_step:
         input, batch_first = input.unsqueeze(0), False
     batch = Batch(input, sequence_lengths, None, batch_first)
-    options = (checked_size(rank, "rank"), None if activation is None else encode_one(activation))
-    weights = [weights_feature, weights_time, bias]
-    output, state = _ops.svdf(batch.values, weights, [state], batch.layout, options)
+    output, state = _ops.svdf(
+        batch.values,
+        [weights_feature, weights_time, bias],
+        [state],
+        **batch.layout,
+        rank=checked_size(rank, "rank"),
+        activation=None if activation is None else encode_one(activation),
+    )
     return SVDFOutput(output.squeeze(0) if one_step else batch.wrap(output), state)

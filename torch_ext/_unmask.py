@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._jagged import cached_extremes
+from torch_ext._compat import cached_extremes, ragged_dim
 from torch_ext._ops.movement import mask_unpack
 
 
@@ -65,7 +65,7 @@ def _check_nested(nt: object) -> None:
 
 def _rows(nt: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """The values, offsets and lengths of a tensor that is ragged in dim 1 alone."""
-    if nt.layout == torch.jagged and nt._ragged_idx == 1:
+    if nt.layout == torch.jagged and ragged_dim(nt) == 1:
         return nt.values(), nt.offsets(), nt.lengths()
     components = nt.unbind()
     if nt.dim() < 2 or len({component.shape[1:] for component in components}) != 1:
@@ -76,7 +76,7 @@ def _rows(nt: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def _pad_jagged(nt: Any) -> tuple[Tensor, Tensor]:
-    dim, offsets, given = nt._ragged_idx, nt.offsets(), nt.lengths()
+    dim, offsets, given = ragged_dim(nt), nt.offsets(), nt.lengths()
     lengths = offsets[1:] - offsets[:-1] if given is None else given
     _, width = cached_extremes(nt)
     if width is None:

@@ -215,7 +215,7 @@ def test_opcheck(name, seed, device):
 def test_fakes_of_the_training_ops(name, seed, device):
     case = make_case(name, seed).to(device, (torch.float32, torch.bfloat16)[seed % 2])
     args = case.with_variables(variable.detach() for variable in case.variables).args
-    op = getattr(torch_ext._ops, name)
+    op = torch_ext._ops.BY_NAME[name]
     *results, saved = op.forward(*args)
     backward_args = (results, saved, seed % 3 > 0, seed % 3 < 2, *args)
     for entry, own in ((op.forward, args), (op.backward, backward_args)):

@@ -8,6 +8,7 @@ from layers import (
     every_layer,
     every_op,
     floats,
+    jagged,
     loss_of,
     make_layer,
     packed,
@@ -18,6 +19,9 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_ext
 
 LENGTHS = [4, 0, 2]
 
@@ -43,7 +47,6 @@ def test_gradgradcheck_of_the_ops(name, seed, device):
 
 @every_op
 def test_second_derivative_of_packed_input(kind, device):
-    """PyTorch cannot differentiate a jagged tensor twice, so that form is checked on the ops."""
     layer, x = make_layer(kind, device), random(3, 4, FEATURES, device=device)
 
     def second(state):
@@ -51,6 +54,51 @@ def test_second_derivative_of_packed_input(kind, device):
         return torch.autograd.grad(first.square().sum(), [*layer.parameters()], allow_unused=True)
 
     assert_close(second(layer(packed(x, [2, 4, 1]))[1]), second(layer(x, lengths=[2, 4, 1])[1]))
+
+
+@every_op
+def test_second_derivative_through_a_jagged_result(kind, device):
+    layers = [make_layer(kind, device), torch_ext.nn.GRU(4, 2, batch_first=True)]
+    layers = torch.nn.ModuleList(layers).to(device, torch.float64)
+    x, lengths = random(3, 4, FEATURES, device=device).detach(), [2, 4, 1]
+
+    def second(output):
+        parameters = [*layers.parameters()]
+        first = torch.autograd.grad(output.square().sum(), parameters, create_graph=True)
+        return torch.autograd.grad(loss_of(first), parameters)
+
+    nested = layers[1](layers[0](jagged(x, lengths))[0])[0]
+    padded = layers[1](layers[0](x, lengths=lengths)[0], lengths=lengths)[0]
+    assert_close(second(nested.values()), second(padded))
+
+
+@every_op
+@pytest.mark.parametrize("form", ["lengths", "jagged", "packed"])
+def test_second_derivatives_cost_what_the_live_steps_do(kind, form):
+    layer = make_layer(kind)
+
+    def flops(lengths):
+        x = random(len(lengths), 16, FEATURES).detach()
+        forms = {"jagged": jagged, "packed": packed}
+        results = layer(forms[form](x, lengths)) if form in forms else layer(x, lengths=lengths)
+        first = torch.autograd.grad(loss_of(results[1]), [*layer.parameters()], create_graph=True)
+        with FlopCounterMode(display=False) as counter:
+            loss_of(first).backward()
+        return counter.get_total_flops()
+
+    assert 0 < flops([16] + [1] * 48) <= 2 * flops([16] * 4)
+
+
+@every_op
+def test_second_derivative_with_mapped_lengths(kind, device):
+    layer, xs = make_layer(kind, device), random(3, 1, 4, FEATURES, device=device)
+    lengths = torch.tensor(LENGTHS, device=device)[:, None]
+
+    def penalty(x, lengths):
+        return func.grad(lambda x: loss_of(layer(x, lengths=lengths)))(x).square().sum()
+
+    second = func.grad(penalty)
+    assert_close(func.vmap(second)(xs, lengths), stack(map(second, xs, lengths)))
 
 
 @every_op

@@ -382,7 +382,9 @@ FAULTS = {
 def test_the_ops_check_every_tensor(name, form, fault, device):
     """Spoils each argument of the forward and the backward op in turn."""
     case = make_case(name, 3, sizes=(4,), steps=4, batch=3, form=form).to(device, torch.float32)
-    op = getattr(torch_ext._ops, name)
+    if name == "gru":  # or the output's gradient would not be read
+        case = case.replace(final_only=False)
+    op = torch_ext._ops.BY_NAME[name]
     *results, saved = op.forward(*case.args)
     for entry, args in ((case.op, case.args), (op.backward, (results, saved, 1, 1, *case.args))):
         leaves, structure = tree_flatten(args)

@@ -1,12 +1,11 @@
 """The native ops, with the rules that PyTorch needs for them."""
 
 from torch_ext import reference
-from torch_ext._ops import shapes
 from torch_ext._ops.sequence import SequenceOp
-from torch_ext.reference.sequences import BACKWARD, BIDIRECTIONAL, FORWARD
+from torch_ext.cells import OPERATORS
+from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD
 
-gru = SequenceOp("gru", shapes.gru, reference.gru, state_batch_dim=1)
-lstm = SequenceOp("lstm", shapes.lstm, reference.lstm, state_batch_dim=1)
-svdf = SequenceOp("svdf", shapes.svdf, reference.svdf, state_batch_dim=0)
+BY_NAME = {name: SequenceOp(each, getattr(reference, name)) for name, each in OPERATORS.items()}
+gru, lstm, svdf = BY_NAME["gru"], BY_NAME["lstm"], BY_NAME["svdf"]
 
-__all__ = ["BACKWARD", "BIDIRECTIONAL", "FORWARD", "SequenceOp", "gru", "lstm", "svdf"]
+__all__ = ["BACKWARD", "BIDIRECTIONAL", "BY_NAME", "FORWARD", "SequenceOp", "gru", "lstm", "svdf"]

@@ -7,48 +7,61 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_ext._compat import any_requires_grad, in_forward_mode, transforms_active
 from torch_ext._ops.eager import eager_apply
-
-_LAYOUT_TENSORS = 4  # lengths, offsets, batch_sizes, reset
 
 
 class _Call:
-    """What of a call is not a tensor. Its tensors travel flat: input, weights, states, layout."""
+    """What of a call is not a tensor. Its tensors travel flat: input, weights, states, the rest."""
 
-    def __init__(self, op: Any, weights: int, states: int, options: Sequence[Any]) -> None:
-        self.op, self.options = op, options
-        self.first_state = 1 + weights
-        self.differentiable = self.first_state + states
-        self.results = 1 + states
+    __slots__ = ("op", "first_state", "differentiable", "places", "rest")
+
+    def __init__(self, op: Any, weights: int, states: int, rest: Sequence[Any]) -> None:
+        self.op, self.first_state, self.differentiable = op, 1 + weights, 1 + weights + states
+        self.places = [place for place, value in enumerate(rest) if isinstance(value, Tensor)]
+        self.rest = _spread([None] * len(self.places), self.places, rest) if self.places else rest
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        weights = tensors[1 : self.first_state]
-        states = tensors[self.first_state : self.differentiable]
-        layout = tensors[self.differentiable :]
-        return tensors[0], list(weights), list(states), *layout, *self.options
+        first, last = self.first_state, self.differentiable
+        rest = _spread(tensors[last:], self.places, self.rest) if self.places else self.rest
+        return tensors[0], list(tensors[1:first]), list(tensors[first:last]), *rest
 
 
 class _Request:
     """Which gradients the backward op is asked for, and the tensors that they belong to."""
 
-    def __init__(self, call: _Call, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
-        self.call = call
-        self.wants = needs[0], any(needs[1 : call.first_state])
+    __slots__ = ("call", "results", "wants", "positions")
+
+    def __init__(
+        self, call: _Call, results: int, tensors: Sequence[Any], needs: Sequence[bool]
+    ) -> None:
+        self.call, self.results, first = call, results, call.first_state
+        self.wants = wants = needs[0], any(needs[1:first])
         self.positions = [
             index
             for index in range(call.differentiable)
-            if tensors[index] is not None and (index >= call.first_state or self.wants[index > 0])
+            if tensors[index] is not None and (index >= first or wants[index > 0])
         ]
 
 
 def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
-    call = _Call(op, len(weights), len(states), rest[_LAYOUT_TENSORS:])
-    run = _Forward.apply if torch._C._are_functorch_transforms_active() else _apply_eagerly
-    return list(run(call, input, *weights, *states, *rest[:_LAYOUT_TENSORS])[:-1])
+    """`op` has the `forward`, `backward` and `reference` of a SequenceOp."""
+    call = _Call(op, len(weights), len(states), rest)
+    run = _Forward.apply if transforms_active() else _apply_eagerly
+    return list(run(call, input, *weights, *states, *[rest[place] for place in call.places])[:-1])
+
+
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    # An op with no forward mode must refuse it rather than lose the tangents.
+    if in_forward_mode() and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        return True
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
 
 
 def may_differentiate() -> bool:
-    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return torch.is_grad_enabled() or in_forward_mode()
 
 
 def _refuse_forward_mode(*_: Any) -> None:
@@ -75,7 +88,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, *tensors = ctx.saved_tensors
-        request = _Request(ctx.call, tensors, ctx.needs_input_grad[1:])
+        request = _Request(ctx.call, len(grads) - 1, tensors, ctx.needs_input_grad[1:])
         run = _Backward.apply if may_differentiate() else _Backward.forward
         results = run(request, saved, *grads[:-1], *tensors)
         return None, *_spread(results, request.positions, [None] * len(tensors))
@@ -87,7 +100,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(request: _Request, saved: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         call = request.call
-        grads, tensors = list(rest[: call.results]), rest[call.results :]
+        grads, tensors = list(rest[: request.results]), rest[request.results :]
         return tuple(call.op.backward(grads, saved, *request.wants, *call.arguments(tensors)))
 
     @staticmethod
@@ -98,11 +111,11 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         request, call, values = ctx.request, ctx.request.call, ctx.saved_tensors
-        given = [i for i in range(call.results + call.differentiable) if values[i] is not None]
+        given = [i for i in range(request.results + call.differentiable) if values[i] is not None]
 
         def first_order(*variables: Tensor) -> tuple[Tensor, ...]:
             current = _spread(variables, given, values)
-            grads, tensors = current[: call.results], current[call.results :]
+            grads, tensors = current[: request.results], current[request.results :]
 
             def run(*primals: Tensor) -> list[Tensor]:
                 return call.op.reference(
@@ -113,7 +126,7 @@ class _Backward(torch.autograd.Function):
             pairs = zip(grads, outputs, strict=True)
             return pull_back([torch.zeros_like(out) if g is None else g for g, out in pairs])
 
-        with torch.autocast(values[call.results].device.type, enabled=False):
+        with torch.autocast(values[request.results].device.type, enabled=False):
             results = torch.func.vjp(first_order, *(values[i] for i in given))[1](cotangents)
         return None, None, *_spread(results, given, [None] * len(values))
 

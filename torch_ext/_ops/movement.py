@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from torch_ext import _compat
+from torch_ext._ops.autograd import is_differentiated
+from torch_ext._ops.common import native_op
 from torch_ext._ops.eager import eager_apply
-from torch_ext._ops.fake import register_fake
-from torch_ext._ops.library import RULES, explain_missing_cuda
+from torch_ext._ops.library import RULES
 
 
 class LinearOp:
@@ -28,40 +29,29 @@ class LinearOp:
         mapped: Callable[..., Tensor],
     ) -> None:
         self.adjoint, self.mapped = adjoint, mapped
-        self.public = getattr(torch.ops.torch_ext, name).default
-        self.inference = getattr(torch.ops.torch_ext, f"_{name}_inference").default
+        self.public, self.inference = native_op(name, fake), native_op(f"_{name}_inference", fake)
         RULES.impl(self.inference, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         RULES.impl(name, partial(_Linear.apply, self), "FuncTorchDynamicLayerFrontMode")
-        for op in (self.public, self.inference):
-            explain_missing_cuda(op.name())
-            register_fake(op, fake)
         torch.library.register_vmap(self.inference, self._vmap_rule)
 
     def __call__(self, input: Tensor, *rest: Any) -> Tensor:
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or _compat.transforms_active():
             return self.public(input, *rest)
-        if _is_differentiated(input):
+        if is_differentiated(input):
             return _apply_eagerly(self, input, *rest)
         return self.inference(input, *rest)
 
     def _autograd_kernel(self, keys: Any, input: Tensor, *rest: Any) -> Tensor:
-        if _is_differentiated(input):
+        if is_differentiated(input):
             return _apply_eagerly(self, input, *rest)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.public.redispatch(keys & torch._C._after_autograd_keyset, input, *rest)
+        return _compat.call_below_autograd(self.public, keys, input, *rest)
 
     def _vmap_rule(self, info: Any, dims: Any, input: Tensor, *rest: Any) -> tuple[Tensor, int]:
         if any(isinstance(dim, int) for dim in dims[1:]):
             raise ValueError("vmap cannot map over a mask, offsets or padding, only over the data")
         # Not through __call__: an autograd.Function cannot be applied inside a batching rule.
         return self.mapped(self.inference, input.movedim(dims[0], 0), *rest), 0
-
-
-def _is_differentiated(input: Tensor) -> bool:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(input).tangent is not None:
-        return True
-    return input.requires_grad and torch.is_grad_enabled()
 
 
 class _Linear(torch.autograd.Function):
@@ -127,12 +117,11 @@ mask_unpack: LinearOp = LinearOp(
     _mapped_as_feature,
 )
 
-# Gives the offsets, and an empty tensor of shape [total, shortest, longest, 0].
-mask_offsets = torch.ops.torch_ext.mask_offsets.default
-explain_missing_cuda("mask_offsets")
 
-
-@torch.library.register_fake(mask_offsets)
 def _fake_mask_offsets(mask: Tensor) -> list[Tensor]:
     counts = [torch.library.get_ctx().new_dynamic_size() for _ in range(3)]
     return [mask.new_empty(mask.shape[0] + 1, dtype=torch.int64), mask.new_empty((*counts, 0))]
+
+
+# Gives the offsets, and an empty tensor of shape [total, shortest, longest, 0].
+mask_offsets = native_op("mask_offsets", _fake_mask_offsets)

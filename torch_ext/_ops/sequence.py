@@ -1,192 +1,119 @@
 """Registers a sequence op's rules, and sends each call down the cheapest route that is right.
 
-Every sequence op takes (input, weights, states, lengths, offsets, batch_sizes, reset, batch_first,
-*options) and returns [output, *final states]. csrc/ops/sequence_op.h lists its four entry points.
+csrc/ops/sequence_op.h lists the op's four entry points, and its declaration in torch_ext/cells
+names their arguments. The results are [output, *final states, *further sequences].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torch_ext._ops import autograd, vmap
-from torch_ext._ops.fake import register_fake
-from torch_ext._ops.library import RULES, explain_missing_cuda
-from torch_ext._ops.shapes import Shapes
+from torch_ext import _compat
+from torch_ext._compat import any_autocast_enabled, transforms_active
+from torch_ext._ops import autograd, fake, flops, precision, vmap
+from torch_ext._ops.common import ONNX_WRITERS, native_op
+from torch_ext._ops.library import RULES
+from torch_ext.cells.operator import TENSORS, Operator
 
 OptionalTensors = Sequence[Tensor | None]
-PLAIN_LAYOUT = (None, None, None, None, False)
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class SequenceOp:
-    def __init__(
-        self,
-        name: str,
-        shapes: Callable[..., Shapes],
-        reference: Callable[..., list[Tensor]],
-        state_batch_dim: int,
-    ) -> None:
-        self.name, self.shapes, self.reference = name, shapes, reference
-        names = (name, f"_{name}_inference", f"_{name}_forward", f"_{name}_backward")
-        ops = [getattr(torch.ops.torch_ext, each).default for each in names]
-        self.public, self.inference, self.forward, self.backward = ops
-        for each in names:
-            explain_missing_cuda(each)
-        for each in names[1:]:
-            RULES.impl(each, torch.library.fallthrough_kernel, "Autograd")
+    def __init__(self, operator: Operator, reference: Callable[..., list[Tensor]]) -> None:
+        self.operator, self.reference, name = operator, reference, operator.name
+        self._names = operator.Call._fields[len(TENSORS) :]
+        self._defaults = tuple(operator.Call()[len(TENSORS) :])
+        self._places = {name: place for place, name in enumerate(self._names)}
+
+        def forward(rule: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args: rule(operator, operator.Call(*args))
+
+        def backward(rule: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda grads, saved, wants_input, wants_weights, *args: rule(
+                operator.Call(*args), wants_input, wants_weights
+            )
+
+        results, count = forward(lambda *both: fake.forward(*both)[:-1]), forward(flops.forward)
+        self.public = native_op(name, results, count)
+        self.inference = native_op(f"_{name}_inference", results, count)
+        self.forward = native_op(f"_{name}_forward", forward(fake.forward), count)
+        self.backward = native_op(
+            f"_{name}_backward",
+            backward(fake.backward),
+            backward(partial(flops.backward, operator)),
+        )
+        self._infer = _compat.direct(self.inference)
+        arguments = _compat.schema(self.public).arguments
+        self._least = sum(not each.has_default_value() for each in arguments) - len(TENSORS)
+        self._hints = any(each.name == "operands" for each in arguments)
+
+        for op in (self.inference, self.forward, self.backward):
+            RULES.impl(op, torch.library.fallthrough_kernel, "Autograd")
+            torch.library.register_vmap(
+                op,
+                vmap.as_larger_batch(op, operator) if op is self.inference else vmap.one_by_one(op),
+            )
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         RULES.impl(name, self._under_transform, "FuncTorchDynamicLayerFrontMode")
-        for device in _AUTOCAST_DEVICES:
-            torch.library.register_autocast(self.public, device, torch.float32)
-        self._defaults = tuple(each.default_value for each in self.inference._schema.arguments)
-        self._usual_options = self._defaults[3 + len(PLAIN_LAYOUT) :]
-        for op in (self.public, self.inference):
-            register_fake(op, lambda *args: self._fake_forward(*self._filled(args))[:-1])
-        larger_batch = vmap.as_larger_batch(self.inference, state_batch_dim)
-        torch.library.register_vmap(
-            self.inference,
-            lambda info, dims, *args: larger_batch(
-                info, dims + (None,) * (len(self._defaults) - len(dims)), *self._filled(args)
-            ),
-        )
-        for op, fake in ((self.forward, self._fake_forward), (self.backward, _fake_backward)):
-            register_fake(op, fake)
-            torch.library.register_vmap(op, vmap.one_by_one(op))
+        for key in precision.AUTOCAST_KEYS.values():
+            RULES.impl(name, self._autocast_kernel, key)
 
     def __call__(
-        self,
-        input: Tensor,
-        weights: OptionalTensors,
-        states: OptionalTensors,
-        layout: tuple[Any, ...],
-        options: tuple[Any, ...],
+        self, input: Tensor, weights: OptionalTensors, states: OptionalTensors, **named: Any
     ) -> Sequence[Tensor]:
-        if (
-            torch.compiler.is_compiling()
-            or torch._C._is_any_autocast_enabled()
-            or torch._C._are_functorch_transforms_active()
-        ):
-            if torch.onnx.is_in_onnx_export():
-                from torch_ext.interop.onnx import _export
+        """Each argument costs time, beside one step: leave out those that have their default."""
+        if input.is_cuda and self._hints and precision.may_use_tf32(input):
+            named["operands"] = precision.TF32
+        traced = torch.compiler.is_compiling() or transforms_active()
+        if traced and torch.onnx.is_in_onnx_export():
+            call = self.operator.Call(input, weights, states, **named)
+            return ONNX_WRITERS["sequence"](self.operator, call)
+        # Not left to the op's own autocast rule, which the compiler of torch 2.10 skips.
+        if traced or any_autocast_enabled():
+            input, weights, states, operands = precision.autocast(input, weights, states)
+            if operands and self._hints:
+                named["operands"] = operands
+        if traced:
+            return self.public(input, weights, states, *self.positional(named, self._least))
+        if autograd.is_differentiated(input, *weights, *states):
+            return autograd.apply(
+                self, input, weights, states, *self.positional(named, self._least)
+            )
+        if named:
+            return self._infer(input, weights, states, *self.positional(named))
+        return self._infer(input, weights, states)
 
-                return _export.write(self, input, weights, states, *layout, *options)
-            # The compiler of torch 2.10 skips the op's own autocast rule.
-            return self.public(*_autocast(input, weights, states), *layout, *options)
-        if _is_differentiated(input, weights, states):
-            return autograd.apply(self, input, weights, states, *layout, *options)
-        if options != self._usual_options:
-            return self.inference(input, weights, states, *layout, *options)
-        if layout is PLAIN_LAYOUT:
-            return self.inference(input, weights, states)
-        return self.inference(input, weights, states, *layout)
+    def positional(self, named: Mapping[str, Any], count: int = 0) -> list[Any]:
+        """The arguments after the states, as far as the last one that is named."""
+        rest = list(self._defaults)
+        for name, value in named.items():
+            place = self._places[name]
+            rest[place] = value
+            count = place + 1 if place >= count else count
+        return rest[:count]
 
-    def _filled(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The dispatcher leaves off trailing arguments that have their default."""
-        return args + self._defaults[len(args) :]
+    def _autocast(self, input: Tensor, weights: Any, states: Any, *rest: Any) -> tuple[Any, ...]:
+        *tensors, operands = precision.autocast(input, weights, states)
+        named = dict(zip(self._names, rest, strict=False))
+        if operands and self._hints:
+            named["operands"] = operands
+        return *tensors, *self.positional(named)
+
+    def _autocast_kernel(self, *args: Any) -> Sequence[Tensor]:
+        return _compat.call_without_autocast(self.public, *self._autocast(*args))
 
     def _under_transform(self, *args: Any) -> Sequence[Tensor]:
         """torch.func sees through an autograd.Function only before it unwraps the tensors."""
-        args = (*_autocast(*args[:3]), *args[3:])
         if autograd.may_differentiate():
-            return autograd.apply(self, *args)
-        return self.inference(*args)
+            return autograd.apply(self, *self._autocast(*args))
+        return self.inference(*self._autocast(*args))
 
-    def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
-        if _is_differentiated(*args[:3]):
-            return autograd.apply(self, *args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.public.redispatch(keys & torch._C._after_autograd_keyset, *args)
-
-    def _fake_forward(self, input: Tensor, *rest: Any) -> list[Tensor]:
-        shapes = self.checked_shapes(input, *rest)
-        return [
-            input.new_empty((*input.shape[:-1], shapes.output_width)),
-            *(input.new_empty(shape) for shape in shapes.states),
-            input.new_empty(shapes.saved, dtype=torch.promote_types(input.dtype, torch.float32)),
-        ]
-
-    def checked_shapes(
-        self,
-        input: Tensor,
-        weights: OptionalTensors,
-        states: OptionalTensors,
-        lengths: Tensor | None,
-        offsets: Tensor | None,
-        batch_sizes: Tensor | None,
-        reset: Tensor | None,
-        batch_first: bool,
-        *options: Any,
-    ) -> Shapes:
-        """For a traced or meta call, where no kernel runs to compare the sizes."""
-        dense = batch_sizes is None and offsets is None
-        matrix: Any = weights[0]
-        _check_traced(input, "input", (*[None] * (2 if dense else 1), matrix.shape[-1]))
-        batch: Any
-        if type(batch_sizes) is Tensor:  # real, beside meta data
-            batch, rows = int(batch_sizes[:1].sum()), input.shape[0]
-        elif batch_sizes is not None:
-            batch, rows = torch.library.get_ctx().new_dynamic_size(), input.shape[0]
-        elif offsets is not None:
-            batch, rows = offsets.shape[0] - 1, input.shape[0]
-        else:
-            batch, rows = input.shape[0 if batch_first else 1], input.shape[0] * input.shape[1]
-        shapes = self.shapes(batch, rows, weights, *options)
-        for state, shape in zip(states, shapes.states, strict=True):
-            _check_traced(state, "the initial state", shape)
-        _check_traced(lengths, "lengths", (batch,))
-        _check_traced(reset, "reset", input.shape[:-1])
-        return shapes
-
-
-def _check_traced(tensor: Tensor | None, name: str, shape: Sequence[Any]) -> None:
-    """Refuses only what is surely wrong, so that symbolic sizes gain no guards."""
-    # Imported here because it loads SymPy, which eager calls never need.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if tensor is not None and (
-        tensor.dim() != len(shape)
-        or any(
-            want is not None and statically_known_true(have != want)
-            for have, want in zip(tensor.shape, shape, strict=True)
-        )
-    ):
-        sizes = ", ".join("*" if size is None else str(size) for size in shape)
-        raise RuntimeError(f"{name} must have shape [{sizes}], got {list(tensor.shape)}")
-
-
-def _fake_backward(
-    grads: OptionalTensors,
-    saved: Tensor,
-    wants_input: bool,
-    wants_weights: bool,
-    input: Tensor,
-    weights: OptionalTensors,
-    states: OptionalTensors,
-    *rest: Any,
-) -> list[Tensor]:
-    sources = [*([input] if wants_input else []), *(weights if wants_weights else []), *states]
-    return [source.new_empty(source.shape) for source in sources if source is not None]
-
-
-def _is_differentiated(input: Tensor, weights: OptionalTensors, states: OptionalTensors) -> bool:
-    # Forward mode is not supported, but must be refused rather than lose its tangents.
-    if forward_ad._current_level >= 0:
-        given = [t for t in (input, *weights, *states) if t is not None]
-        if any(forward_ad.unpack_dual(t).tangent is not None for t in given):
-            return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(input, *weights, *states)
-
-
-def _autocast(input: Tensor, *groups: OptionalTensors) -> Any:
-    """What the public op's autocast rule does."""
-    device = input.device.type
-    if device not in _AUTOCAST_DEVICES or not torch.is_autocast_enabled(device):
-        return input, *groups
-
-    def widen(t: Tensor | None) -> Tensor | None:
-        return t.float() if t is not None and t.dtype in (torch.float16, torch.bfloat16) else t
-
-    return widen(input), *([widen(t) for t in group] for group in groups)
+    def _autograd_kernel(
+        self, keys: Any, input: Tensor, weights: Any, states: Any, *rest: Any
+    ) -> Sequence[Tensor]:
+        if autograd.is_differentiated(input, *weights, *states):
+            return autograd.apply(self, input, weights, states, *rest)
+        return _compat.call_below_autograd(self.public, keys, input, weights, states, *rest)

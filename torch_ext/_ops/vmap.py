@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext.cells.operator import Operator
+
 Rule = Callable[..., tuple[list[Tensor], list[int]]]
 
 
@@ -27,37 +29,33 @@ def one_by_one(op: Callable[..., list[Tensor]]) -> Rule:
     return rule
 
 
-def as_larger_batch(op: Callable[..., list[Tensor]], state_batch_dim: int) -> Rule:
+def as_larger_batch(op: Callable[..., list[Tensor]], operator: Operator) -> Rule:
     """A single call for a dense sequence op whose weights are not mapped."""
 
     def rule(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[list[Tensor], list[int]]:
-        input, weights, states, lengths, offsets, batch_sizes, reset, batch_first = args[:8]
-        maps_weights = any(dim is not None for dim in dims[1] or ())
-        if maps_weights or offsets is not None or batch_sizes is not None or info.batch_size == 0:
+        call, count = operator.Call(*args), info.batch_size
+        mapped = dict(zip(call._fields, dims, strict=False))
+        maps_weights = any(dim is not None for dim in mapped["weights"] or ())
+        if maps_weights or call.offsets is not None or call.batch_sizes is not None or count == 0:
             return one_by_one(op)(info, dims, *args)
 
-        def fold(tensor: Tensor | None, mapped: int | None, dim: int) -> Tensor | None:
-            if tensor is None:
+        def fold(value: Any, source: Any, dim: int) -> Any:
+            if isinstance(value, (list, tuple)):
+                pairs = zip(value, source or [None] * len(value), strict=True)
+                return [fold(item, own, dim) for item, own in pairs]
+            if value is None:
                 return None
-            if mapped is None:
-                tensor, mapped = tensor.expand(info.batch_size, *tensor.shape), 0
-            return tensor.movedim(mapped, dim).flatten(dim, dim + 1)
+            if source is None:
+                value, source = value.expand(count, *value.shape), 0
+            return value.movedim(source, dim).flatten(dim, dim + 1)
 
-        batch_dim = 0 if batch_first else 1
-        state_dims = dims[2] or [None] * len(states)
-        results = op(
-            fold(input, dims[0], batch_dim),
-            weights,
-            [fold(s, dim, state_batch_dim) for s, dim in zip(states, state_dims, strict=True)],
-            fold(lengths, dims[3], 0),
-            None,
-            None,
-            fold(reset, dims[6], batch_dim),
-            *args[7:],
-        )
-        out_dims = [batch_dim] + [state_batch_dim] * len(states)
+        step_dim, state_dim = 0 if call.batch_first else 1, operator.per_sequence["states"]
+        batch_dims = {**dict.fromkeys(operator.per_step, step_dim), **operator.per_sequence}
+        folded = {n: fold(getattr(call, n), mapped.get(n), dim) for n, dim in batch_dims.items()}
+        results = op(*call._replace(**folded)[: len(args)])
+        out_dims = [state_dim if operator.is_state(i) else step_dim for i in range(len(results))]
         return [
-            result.unflatten(dim, (info.batch_size, result.shape[dim] // info.batch_size))
+            result.unflatten(dim, (count, result.shape[dim] // count))
             for result, dim in zip(results, out_dims, strict=True)
         ], out_dims
 

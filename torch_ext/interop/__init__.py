@@ -10,8 +10,10 @@ from pathlib import Path
 
 from torch.nn import Module
 
+from torch_ext.interop import onnx  # noqa: F401, it gives the ops their ONNX writers
 from torch_ext.interop.litert._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
-from torch_ext.nn import GRU, LSTM, SVDF
+from torch_ext.nn import LSTM, SVDF
+from torch_ext.nn._stack import RecurrentStack
 
 __all__ = [
     "from_onnx",
@@ -22,8 +24,8 @@ __all__ = [
 ]
 
 
-def from_onnx(path: str | PathLike[str]) -> dict[str, GRU | LSTM]:
-    """Loads each GRU and LSTM node as a trainable module, by node name and in graph order.
+def from_onnx(path: str | PathLike[str]) -> dict[str, RecurrentStack]:
+    """Loads each GRU, LSTM and RNN node as a trainable module, by node name and in graph order.
 
     A constant `sequence_lens`, or a constant `initial_h` or `initial_c` other than zero, becomes
     a buffer of that name, which the module uses when a call gives none.

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext.nn import GRU, LSTM
+from torch_ext.nn import LSTM
+from torch_ext.nn._stack import RecurrentStack
 
 STATES = ("initial_h", "initial_c")
 LENGTHS = "sequence_lens"
 
 
-def store(layer: GRU | LSTM, constants: Mapping[str, Tensor]) -> None:
+def store(layer: RecurrentStack, constants: Mapping[str, Tensor]) -> None:
     """Zero states are the default anyway, and leaving them out frees the batch size."""
     kept = {name: value for name, value in constants.items() if name == LENGTHS or value.any()}
     for name, value in kept.items():
@@ -44,7 +45,7 @@ def _supply(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     return (), call
 
 
-def _for_batch(state: Tensor, layer: GRU | LSTM, input: Any) -> Tensor:
+def _for_batch(state: Tensor, layer: RecurrentStack, input: Any) -> Tensor:
     """A state stored for one sequence serves any number."""
     if state.shape[1] != 1:
         return state

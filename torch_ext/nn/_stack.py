@@ -1,100 +1,53 @@
-"""What GRU and LSTM share: torch.nn's parameters, layers, dropout and input forms."""
+"""What the modules for whole sequences share: torch.nn's layers, dropout and input forms."""
 
-import inspect
-import math
 import warnings
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from torch_ext import _ops
-from torch_ext._activations import ActivationLike
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_argument, checked_size, is_number
+from torch_ext._checks import check_argument, is_number
+from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
+from torch_ext.nn._recurrent import Recurrent
 
 SUFFIXES = ("", "_reverse")  # of each direction's parameter names
 
 
-class RecurrentStack(torch.nn.Module):
+class RecurrentStack(Recurrent):
     """Not a torch.nn.RNNBase, because torch.compile refuses those by type."""
 
-    mode: ClassVar[str]
-    _op: ClassVar[_ops.SequenceOp]
+    mode: str
+    num_layers: int
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    reverse: bool
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int,
-        bias: bool,
-        batch_first: bool,
-        dropout: float,
-        bidirectional: bool,
-        proj_size: int,
-        reverse: bool,
-        activations: Sequence[ActivationLike] | None,
-        clip: float | None,
-    ) -> None:
-        super().__init__()
-        self.input_size = checked_size(input_size, "input_size")
-        self.hidden_size = checked_size(hidden_size, "hidden_size")
-        self.num_layers = checked_size(num_layers, "num_layers")
-        self.proj_size = checked_size(proj_size, "proj_size", least=0)
-        if not (is_number(dropout) and 0 <= dropout <= 1):
-            raise ValueError(f"dropout must be a probability in [0, 1], got {dropout!r}")
-        if dropout > 0 and num_layers == 1:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        super().__init__(arguments)
+        if not (is_number(self.dropout) and 0 <= self.dropout <= 1):
+            raise ValueError(f"dropout must be a probability in [0, 1], got {self.dropout!r}")
+        self.dropout = float(self.dropout)
+        if self.dropout > 0 and self.num_layers == 1:
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
-        if reverse and bidirectional:
+        if self.reverse and self.bidirectional:
             raise ValueError("reverse=True is a single direction, got bidirectional=True too")
-        self.bias = bool(bias)
-        self.batch_first = bool(batch_first)
-        self.dropout = float(dropout)
-        self.bidirectional = bool(bidirectional)
-        self.reverse = bool(reverse)
-        self.activations = activations
-        self.clip = clip
-
-    def _shapes(self, input_size: int) -> dict[str, tuple[int, ...] | None]:
-        """One direction's parameters in the op's order, with None for those it lacks."""
-        raise NotImplementedError
-
-    def _state_sizes(self) -> Sequence[tuple[str, int, int]]:
-        """Each state's name, and its sizes before and after the batch dim."""
-        raise NotImplementedError
-
-    def _options(self) -> tuple[Any, ...]:
-        """The op's options. Computing them validates them."""
-        raise NotImplementedError
-
-    def _create_parameters(self, device: Any, dtype: torch.dtype | None) -> None:
-        self._options()
         self._layer_names: list[list[str | None]] = []
         features = self.input_size
         for layer in range(self.num_layers):
-            names: list[str | None] = []
-            for suffix in SUFFIXES[: self._directions()]:
-                for stem, shape in self._shapes(features).items():
-                    name = f"{stem}_l{layer}{suffix}"
-                    names.append(None if shape is None else name)
-                    if shape is not None:
-                        empty = torch.empty(shape, device=device, dtype=dtype)
-                        self.register_parameter(name, Parameter(empty))
-            self._layer_names.append(names)
+            endings = [f"_l{layer}{suffix}" for suffix in SUFFIXES[: self._directions()]]
+            self._layer_names.append(self._create_parameters(features, endings, arguments))
             features = self._directions() * (self.proj_size or self.hidden_size)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.hidden_size)
-        for name, parameter in self.named_parameters():
-            if "." in name and not name.startswith("parametrizations."):
-                continue  # of a submodule that a subclass added
-            if "weight_ln" in name:
-                torch.nn.init.ones_(parameter)
-            else:
-                torch.nn.init.uniform_(parameter, -bound, bound)
+    def forward(
+        self, input: Any, hx: Any = None, *, lengths: Lengths | None = None, reset: Any = None
+    ) -> tuple[Any, Any]:
+        """Takes a dense, jagged or packed input, and returns the output in that form and h_n."""
+        output, finals = self._run(input, [hx], lengths, reset)
+        return output, finals[0]
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the parameters wherever they are."""
@@ -109,33 +62,25 @@ class RecurrentStack(torch.nn.Module):
             for first in range(0, len(names), slots)
         ]
 
-    def extra_repr(self) -> str:
-        parts = [str(self.input_size), str(self.hidden_size)]
-        ours = next(cls for cls in type(self).__mro__ if RecurrentStack in cls.__bases__)
-        for name, argument in list(inspect.signature(ours).parameters.items())[2:]:
-            if name in vars(self) and getattr(self, name) != argument.default:
-                parts.append(f"{name}={getattr(self, name)!r}")
-        return ", ".join(parts)
-
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
-    def _direction_code(self) -> int:
-        if self.bidirectional:
-            return _ops.BIDIRECTIONAL
-        return _ops.BACKWARD if self.reverse else _ops.FORWARD
+    def _options(self) -> dict[str, Any]:
+        options = self._cell.options_of(self, 2 if self.bidirectional else 1)
+        if self.bidirectional or self.reverse:
+            options["direction"] = BIDIRECTIONAL if self.bidirectional else BACKWARD
+        return options
 
     def _run(
         self, input: Any, states: list[Any], lengths: Lengths | None, reset: Any
     ) -> tuple[Any, list[Tensor]]:
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
             return self._run_unbatched(input, states, lengths, reset)
-        batch = Batch(input, lengths, reset, self.batch_first, allow_packed=True)
+        batch = Batch(input, lengths, reset, self.batch_first, True)
         batch.check_features(self.input_size)
         if states[0] is not None:
-            for state, (name, count, size) in zip(states, self._state_sizes(), strict=True):
-                shape = (count, batch.count(), size)
-                check_argument(state, name, shape, "layers * directions, batch, size")
+            leading = (self.num_layers * self._directions(), batch.count())
+            self._check_states(states, "hx", leading, "layers * directions, batch, size")
             if batch.packed:
                 states = [batch.sort(state, 1) for state in states]
         if self.num_layers == 1:
@@ -149,17 +94,8 @@ class RecurrentStack(torch.nn.Module):
     def _run_layer(
         self, layer: int, values: Tensor, states: list[Any], batch: Batch
     ) -> Sequence[Tensor]:
-        # Module.__getattr__ is slow beside one step, but parametrized weights need it.
-        parameters = self._parameters
-        weights = [
-            None
-            if name is None
-            else parameters[name]
-            if name in parameters
-            else getattr(self, name)
-            for name in self._layer_names[layer]
-        ]
-        return self._op(values, weights, states, batch.layout, self._options())
+        weights = self._weights(self._layer_names[layer])
+        return self._op(values, weights, states, **batch.layout, **self._options())
 
     def _run_layers(self, states: list[Any], batch: Batch) -> tuple[Tensor, list[Tensor]]:
         values, count, finals = batch.values, self._directions(), []
@@ -176,8 +112,8 @@ class RecurrentStack(torch.nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         dim = 0 if self.batch_first else 1
         if states[0] is not None:
-            for state, (name, *shape) in zip(states, self._state_sizes(), strict=True):
-                check_argument(state, name, shape, "layers * directions, size")
+            leading = (self.num_layers * self._directions(),)
+            self._check_states(states, "hx", leading, "layers * directions, size")
             states = [state.unsqueeze(1) for state in states]
         if reset is not None:
             check_argument(reset, "reset", [input.shape[0]], "time")

@@ -3,10 +3,9 @@ from typing import Any
 
 import torch
 
-from torch_ext import _ops
-from torch_ext._activations import ActivationLike, encode, encode_limit
+from torch_ext import cells
+from torch_ext._activations import ActivationLike
 from torch_ext._batch import Lengths
-from torch_ext._checks import describe_state
 from torch_ext._lstm import State
 from torch_ext.nn._stack import RecurrentStack
 
@@ -27,7 +26,13 @@ class LSTM(RecurrentStack):
     """
 
     mode = "LSTM"
-    _op = _ops.lstm
+    _cell = cells.LSTM
+
+    peephole: bool
+    coupled: bool
+    proj_bias: bool
+    cell_clip: float | None
+    proj_clip: float | None
 
     def __init__(
         self,
@@ -52,17 +57,7 @@ class LSTM(RecurrentStack):
         cell_clip: float | None = None,
         proj_clip: float | None = None,
     ) -> None:
-        shared = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__(*shared, proj_size, reverse, activations, clip)
-        if (proj_bias or proj_clip) and not proj_size:
-            raise ValueError("proj_bias and proj_clip need a proj_size, got 0")
-        self.peephole = bool(peephole)
-        self.coupled = bool(coupled)
-        self.layer_norm = bool(layer_norm)
-        self.proj_bias = bool(proj_bias)
-        self.cell_clip = cell_clip
-        self.proj_clip = proj_clip
-        self._create_parameters(device, dtype)
+        super().__init__(locals())
 
     def forward(
         self,
@@ -73,39 +68,5 @@ class LSTM(RecurrentStack):
         reset: Any = None,
     ) -> tuple[Any, State]:
         """Takes a dense, jagged or packed input; returns the output in that form and (h_n, c_n)."""
-        if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2 or hx[0] is None):
-            raise TypeError(f"hx must be a pair of tensors (h, c), got {describe_state(hx)}")
-        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths, reset)
+        output, (h, c) = self._run(input, self._states(hx, "hx"), lengths, reset)
         return output, (h, c)
-
-    def _shapes(self, input_size: int) -> dict[str, tuple[int, ...] | None]:
-        cells = self.hidden_size
-        rows = (3 if self.coupled else 4) * cells
-        bias = (rows,) if self.bias else None
-        plain: dict[str, tuple[int, ...] | None] = {
-            "weight_ih": (rows, input_size),
-            "weight_hh": (rows, self.proj_size or cells),
-            "bias_ih": bias,
-            "bias_hh": bias,
-        }
-        extra = {
-            "weight_peephole": (rows - cells,) if self.peephole else None,
-            "weight_hr": (self.proj_size, cells) if self.proj_size else None,
-            "bias_hr": (self.proj_size,) if self.proj_bias else None,
-            "weight_ln": (rows,) if self.layer_norm else None,
-        }
-        return {**plain, **extra} if any(extra.values()) else plain
-
-    def _state_sizes(self) -> Sequence[tuple[str, int, int]]:
-        count, cells = self.num_layers * self._directions(), self.hidden_size
-        return [("hx[0]", count, self.proj_size or cells), ("hx[1]", count, cells)]
-
-    def _options(self) -> tuple[Any, ...]:
-        return (
-            self._direction_code(),
-            self.coupled,
-            encode(self.activations, 3, self._directions()),
-            encode_limit(self.clip, "clip"),
-            encode_limit(self.cell_clip, "cell_clip"),
-            encode_limit(self.proj_clip, "proj_clip"),
-        )

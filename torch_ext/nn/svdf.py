@@ -5,17 +5,23 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext import _ops
+from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike, encode_one
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_argument, check_tensor, checked_size
+from torch_ext.cells.svdf import SvdfSizes
+from torch_ext.nn._layer import Layer
 
 
-class SVDF(torch.nn.Module):
+class SVDF(Layer):
     """`torch_ext.svdf` as a layer, with parameters `weights_feature`, `weights_time` and `bias`.
 
     Its state is [B, units * rank * memory_size], and has no batch dim for an unbatched input.
     """
+
+    weights_feature: Tensor
+    weights_time: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -37,13 +43,11 @@ class SVDF(torch.nn.Module):
         self.activation = activation
         self.batch_first = bool(batch_first)
         self._options()
-
-        def parameter(*shape: int) -> Parameter:
-            return Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.weights_feature = parameter(units * rank, input_size)
-        self.weights_time = parameter(units * rank, memory_size)
-        self.register_parameter("bias", parameter(units) if bias else None)
+        sizes = SvdfSizes(input_size, units * rank, memory_size, units)
+        for weight in cells.SVDF.weights:
+            empty = torch.empty(weight.shape(sizes), device=device, dtype=dtype)
+            absent = weight.stem == "bias" and not bias
+            self.register_parameter(weight.stem, None if absent else Parameter(empty))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -83,8 +87,9 @@ class SVDF(torch.nn.Module):
             f"batch_first={self.batch_first}"
         )
 
-    def _options(self) -> tuple[Any, ...]:
-        return self.rank, None if self.activation is None else encode_one(self.activation)
+    def _options(self) -> dict[str, Any]:
+        triple = None if self.activation is None else encode_one(self.activation)
+        return {"rank": self.rank, "activation": triple}
 
     def _state_size(self) -> int:
         return self.units * self.rank * self.memory_size
@@ -96,5 +101,5 @@ class SVDF(torch.nn.Module):
             check_argument(state, "state", shape, "batch, filters * memory")
             state = batch.sort(state, 0) if batch.packed else state
         weights: list[Any] = [self.weights_feature, self.weights_time, self.bias]
-        output, state = _ops.svdf(batch.values, weights, [state], batch.layout, self._options())
+        output, state = _ops.svdf(batch.values, weights, [state], **batch.layout, **self._options())
         return batch.wrap(output), batch.unsort(state, 0) if batch.packed else state

@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_ext._activations import NAMES
-
-Function = Callable[[Tensor], Tensor]
+from torch_ext._activations import unpack
+from torch_ext.cells.cell import Function, clamp
 
 
 def _elu(x: Tensor, scale: float, rate: float = 1.0) -> Tensor:
@@ -41,16 +40,6 @@ _FORMULAS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 }
 
 
-def clamp(x: Tensor, low: float, high: float) -> Tensor:
-    """Has slope 1 at the bounds themselves, on which versions of torch.clamp disagree."""
-    return torch.where(x < low, low, torch.where(x > high, high, x))
-
-
-def clip(x: Tensor, limit: float) -> Tensor:
-    """A limit of zero means none."""
-    return clamp(x, -limit, limit) if limit > 0 else x
-
-
 def _apply(name: str, alpha: float, beta: float, x: Tensor) -> Tensor:
     return _FORMULAS[name](x, alpha, beta)
 
@@ -59,8 +48,5 @@ def decode(triples: Sequence[float] | None, direction: int, *usual: str) -> list
     """One direction's functions from an op's (kind, alpha, beta) triples, or the usual ones."""
     if triples is None:
         return [partial(_apply, name, 0.0, 0.0) for name in usual]
-    own = triples[3 * len(usual) * direction :]
-    return [
-        partial(_apply, NAMES[int(own[i])], own[i + 1], own[i + 2])
-        for i in range(0, 3 * len(usual), 3)
-    ]
+    own = unpack(triples)[len(usual) * direction :][: len(usual)]
+    return [partial(_apply, *triple) for triple in own]

@@ -1,114 +1,140 @@
-"""Batch forms, lengths, resets and directions, apart from any cell."""
+"""Batch forms and lengths, apart from any operator's equations."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-FORWARD, BACKWARD, BIDIRECTIONAL = range(3)
+from torch_ext._compat import is_readable
+from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD, LAYOUT, Call, Operator
 
-# step(x [B, I], states) gives the next states, of which the first is the output.
-Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
-# make_step(index, weights) gives that direction's step and the widths of its states.
-MakeStep = Callable[[int, list[Tensor | None]], tuple[Step, list[int]]]
+__all__ = ["BACKWARD", "BIDIRECTIONAL", "FORWARD", "live_steps", "run_padded", "widen", "widened"]
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-class Layout:
-    """Moves per-step tensors between the input's form and zero-padded [T, B, ...]."""
+def widened(call: Call) -> Call:
+    """The kernels too compute half types in float32."""
+    weights, states = (_each(widen, group) for group in (call.weights, call.states))
+    return call._replace(input=widen(call.input), weights=weights, states=states)
 
-    def __init__(
-        self,
-        input: Tensor,
-        lengths: Tensor | None,
-        offsets: Tensor | None,
-        batch_sizes: Tensor | None,
-        batch_first: bool,
-    ) -> None:
-        device = input.device
-        self.batch_first, self.row_count = batch_first, input.shape[0]
-        self.rows: Tensor | None = None  # [T, B], where each step of jagged or packed data lies
-        if batch_sizes is not None:
-            counts = batch_sizes.to(device)[:, None]
-            sequences = torch.arange(int(batch_sizes[0]), device=device)
-            steps, lengths = len(counts), (sequences < counts).sum(0)
-            self.rows = counts.cumsum(0) - counts + sequences
-        elif offsets is not None:
-            lengths = offsets.diff() if lengths is None else lengths
-            steps = int(lengths.max()) if len(lengths) else 0
-            self.rows = offsets[:-1] + torch.arange(steps, device=device)[:, None]
-        else:
-            steps = input.shape[1 if batch_first else 0]
-            if lengths is None:
-                lengths = torch.full((input.shape[0 if batch_first else 1],), steps)
-        self.lengths = lengths.to(device, torch.int64)
-        self.live = torch.arange(steps, device=device)[:, None] < self.lengths
 
-    def pad(self, tensor: Tensor) -> Tensor:
+def live_steps(steps: int, lengths: Tensor) -> Tensor:
+    """[T, B]: whether a step lies within its sequence."""
+    return torch.arange(steps, device=lengths.device)[:, None] < lengths
+
+
+def run_padded(operator: Operator, call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
+    """The op's results, from a `run` that knows only zero-padded [T, B, ...] with lengths."""
+    wide, groups = widened(call), _groups(call)
+    parts = zip(*(run(group.call(operator, wide)) for group in groups), strict=True)
+    state_dim = operator.per_sequence["states"]
+    results = [
+        _join_states(groups, own, state_dim) if operator.is_state(i) else _unpad(groups, own, call)
+        for i, own in enumerate(parts)
+    ]
+    return [result.to(call.input.dtype) for result in results]
+
+
+class _Group(NamedTuple):
+    """Sequences that are padded together. A dense batch that stays whole has no members or rows."""
+
+    lengths: Tensor
+    live: Tensor
+    members: Any = None  # their indices in the batch
+    rows: Any = None  # [T, B]: where each step lies in the input's leading dims, flattened
+
+    def call(self, operator: Operator, whole: Call) -> Call:
+        own = {name: self._pad(getattr(whole, name), whole) for name in operator.per_step}
+        for name, dim in operator.per_sequence.items():
+            if self.members is not None and name != "lengths":
+                own[name] = _each(lambda t, dim=dim: self._take(t, dim), getattr(whole, name))
+        return whole._replace(**{**LAYOUT, **own, "lengths": self.lengths})
+
+    def _take(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.index_select(dim, self.members)
+
+    def _pad(self, tensor: Tensor | None, whole: Call) -> Tensor | None:
+        if tensor is None:
+            return None
         if self.rows is not None:
-            tensor = tensor[torch.where(self.live, self.rows, 0)]
-        elif self.batch_first:
+            tensor = tensor.flatten(0, whole.input.dim() - 2)[torch.where(self.live, self.rows, 0)]
+        elif whole.batch_first:
             tensor = tensor.transpose(0, 1)
         if tensor.dtype == torch.bool:  # a reset; ONNX Runtime has no Where for those
             return tensor & self.live
         return torch.where(self.live[..., None], tensor, 0)
 
-    def unpad(self, padded: Tensor) -> Tensor:
-        padded = torch.where(self.live[..., None], padded, 0)
-        if self.rows is None:
-            return padded.transpose(0, 1) if self.batch_first else padded
-        # Padding goes to one spare row at the end.
-        rows = torch.where(self.live, self.rows, self.row_count)
-        result = padded.new_zeros(self.row_count + 1, padded.shape[-1])
-        return result.index_add(0, rows.flatten(), padded.flatten(0, 1))[:-1]
+
+def _groups(call: Call) -> list[_Group]:
+    """Step t of sequence b lies in row starts[b] + shifts[t]."""
+    lengths, device = call.lengths, call.input.device
+
+    def arange(count: int) -> Tensor:
+        return torch.arange(count, device=device)
+
+    if call.batch_sizes is not None:
+        counts, starts = call.batch_sizes.to(device), arange(int(call.batch_sizes[:1].sum()))
+        lengths, shifts = (starts < counts[:, None]).sum(0), counts.cumsum(0) - counts
+    elif call.offsets is not None:
+        lengths = call.offsets.diff() if lengths is None else lengths
+        starts, shifts = call.offsets[:-1].to(device), arange(call.input.shape[0])
+    else:
+        steps, batch = call.input.shape[:2][:: -1 if call.batch_first else 1]
+        if lengths is None or not is_readable(lengths):
+            lengths = torch.full((batch,), steps) if lengths is None else lengths
+            lengths = lengths.to(device, torch.int64)
+            return [_Group(lengths, live_steps(steps, lengths))]
+        starts = arange(batch) * (steps if call.batch_first else 1)
+        shifts = arange(steps) * (1 if call.batch_first else batch)
+
+    sizes = [int(length) for length in lengths.cpu()]  # torch.func's wrappers have no `tolist`
+    lengths, groups = lengths.to(device, torch.int64), []
+    for indices in _similar(sizes):
+        steps = max((sizes[index] for index in indices), default=0)
+        members = torch.tensor(indices, dtype=torch.int64, device=device)
+        own, rows = lengths[members], starts[members] + shifts[:steps, None]
+        groups.append(_Group(own, live_steps(steps, own), members, rows))
+    return groups
 
 
-def cuts(reset: Tensor, reverse: bool) -> Tensor:
-    """For a padded `reset`, whether the state is zeroed just before each step is visited."""
-    return torch.cat([reset[1:], torch.zeros_like(reset[:1])]) if reverse else reset
+def _similar(lengths: Sequence[int]) -> list[list[int]]:
+    """Groups of sequences in which padding at most doubles the steps."""
+    groups: list[list[int]] = [[]]
+    live = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        group = groups[-1]
+        if group and lengths[group[0]] * (len(group) + 1) > 2 * (live + lengths[index]):
+            groups.append([])
+            live = 0
+        groups[-1].append(index)
+        live += lengths[index]
+    return groups
 
 
-def advance(
-    step: Step, x: Tensor, states: list[Tensor], live: Tensor, cut: Tensor | None
-) -> list[Tensor]:
-    """One step of a padded batch: sequences that are not live keep their states."""
-    start = states if cut is None else [torch.where(cut[:, None], 0, state) for state in states]
-    pairs = zip(step(x, start), states, strict=True)
-    return [torch.where(live[:, None], new, old) for new, old in pairs]
+def _unpad(groups: Sequence[_Group], parts: Sequence[Tensor], call: Call) -> Tensor:
+    if groups[0].rows is None:
+        padded = torch.where(groups[0].live[..., None], parts[0], 0)
+        return padded.transpose(0, 1) if call.batch_first else padded
+    leading, values = call.input.shape[:-1], torch.cat([part.flatten(0, 1) for part in parts])
+    count, width = leading.numel(), values.shape[-1]
+    # Padding goes to one spare row at the end.
+    rows = torch.cat([torch.where(group.live, group.rows, count).flatten() for group in groups])
+    return values.new_zeros(count + 1, width).index_add(0, rows, values)[:-1].view(*leading, width)
 
 
-def recur(
-    make_step: MakeStep,
-    input: Tensor,
-    weights: Sequence[Tensor | None],
-    states: Sequence[Tensor | None],
-    layout: Layout,
-    reset: Tensor | None,
-    direction: int,
-) -> list[Tensor]:
-    """Runs each direction."""
-    x = layout.pad(widen(input))
-    steps, batch = x.shape[:2]
-    count = 2 if direction == BIDIRECTIONAL else 1
-    slots = len(weights) // count
-    outputs, finals = [], []
-    for index in range(count):
-        own = [None if w is None else widen(w) for w in weights[index * slots :][:slots]]
-        step, widths = make_step(index, own)
-        state = [
-            x.new_zeros(batch, width) if given is None else widen(given[index])
-            for given, width in zip(states, widths, strict=True)
-        ]
-        reverse = index == 1 or direction == BACKWARD
-        cut = [None] * steps if reset is None else cuts(layout.pad(reset), reverse)
-        hidden, frames = [state[0]] * steps, x.unbind()
-        for t in reversed(range(steps)) if reverse else range(steps):
-            state = advance(step, frames[t], state, layout.live[t], cut[t])
-            hidden[t] = state[0]
-        outputs.append(torch.stack(hidden) if steps else x.new_zeros(0, batch, widths[0]))
-        finals.append(state)
-    results = [layout.unpad(torch.cat(outputs, -1)), *map(torch.stack, zip(*finals, strict=True))]
-    return [result.to(input.dtype) for result in results]
+def _join_states(groups: Sequence[_Group], parts: Sequence[Tensor], dim: int) -> Tensor:
+    if groups[0].members is None:
+        return parts[0]
+    order = torch.cat([group.members for group in groups]).argsort()
+    return torch.cat(list(parts), dim).index_select(dim, order)
+
+
+def _each(function: Callable[..., Tensor], value: Any) -> Any:
+    """For a tensor, None, or a list of them."""
+    if isinstance(value, (list, tuple)):
+        return [_each(function, item) for item in value]
+    return None if value is None else function(value)

@@ -1,44 +1,50 @@
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_ext.cells import SVDF
+from torch_ext.cells.operator import Call
 from torch_ext.reference.activations import decode
-from torch_ext.reference.sequences import Layout, widen
+from torch_ext.reference.sequences import run_padded
 
 
-def svdf(
-    input: Tensor,
-    weights: Sequence[Any],
-    states: Sequence[Tensor | None],
-    lengths: Tensor | None,
-    offsets: Tensor | None,
-    batch_sizes: Tensor | None,
-    reset: None,
-    batch_first: bool,
-    rank: int,
-    activation: Sequence[float] | None,
-) -> list[Tensor]:
-    feature, time, bias = weights
-    filters, memory = time.shape
-    layout = Layout(input, lengths, offsets, batch_sizes, batch_first)
-    features = F.linear(layout.pad(widen(input)), widen(feature)).permute(1, 2, 0)  # [B, F, T]
-    batch = features.shape[0]
-    if states[0] is None:
+def svdf(*args: Any, **named: Any) -> list[Tensor]:
+    """`torch.ops.torch_ext.svdf` in plain PyTorch."""
+    return run_padded(SVDF, SVDF.Call(*args, **named), _padded)
+
+
+def _padded(call: Call) -> list[Tensor]:
+    (w,), (state,) = SVDF.directions(call), call.states
+    taps = w["weights_time"]
+    filters, memory = taps.shape
+    features = F.linear(call.input, w["weights_feature"]).permute(1, 2, 0)  # [B, F, T]
+    batch, _, steps = features.shape
+    if state is None:
         past = features.new_zeros(batch, filters, memory - 1)
     else:
-        past = widen(states[0]).unflatten(1, (filters, memory))[..., :-1]
+        past = state.unflatten(1, (filters, memory))[..., :-1]
     history = torch.cat([past, features], -1)
 
-    # One more column, dropped again, since a convolution cannot give zero steps.
-    filtered = F.conv1d(F.pad(history, (0, 1)), widen(time)[:, None], groups=filters)[..., :-1]
-    sums = filtered.unflatten(1, (filters // rank, rank)).sum(2).permute(2, 0, 1)
-    if bias is not None:
-        sums = sums + widen(bias)
-    output = layout.unpad(decode(activation, 0, "identity")[0](sums))
+    if call.reset is None:
+        # One more column, dropped again, since a convolution cannot give zero steps.
+        filtered = F.conv1d(F.pad(history, (0, 1)), taps[:, None], groups=filters)[..., :-1]
+    else:
+        # A step sees the values that have as many cuts before them as it has.
+        cuts = call.reset.T[:, None].long()
+        pieces = cuts.cumsum(-1)
+        ages = F.pad(pieces, (memory - 1, 0))
+        filtered = torch.zeros_like(features)
+        for tap in range(memory):
+            seen = ages.narrow(-1, tap, steps) == pieces
+            values = torch.where(seen, history.narrow(-1, tap, steps), 0)
+            filtered = filtered + taps[:, tap, None] * values
+        history = torch.where(ages == cuts.sum(-1, keepdim=True), history, 0)
+    sums = filtered.unflatten(1, (filters // call.rank, call.rank)).sum(2).permute(2, 0, 1)
+    if w["bias"] is not None:
+        sums = sums + w["bias"]
 
-    newest = layout.lengths[:, None, None] + torch.arange(memory - 1, device=input.device)
+    newest = call.lengths[:, None, None] + torch.arange(memory - 1, device=history.device)
     state = F.pad(history.gather(2, newest.expand(-1, filters, -1)), (0, 1)).flatten(1)
-    return [output.to(input.dtype), state.to(input.dtype)]
+    return [decode(call.activation, 0, "identity")[0](sums), state]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._broadcast import Shape, broadcast_shape
+from torch_ext._compat import assume
 
 
 def broadcast_to(input: Tensor, shape: Shape, align: str) -> Tensor:
@@ -25,7 +26,7 @@ def broadcast_to(input: Tensor, shape: Shape, align: str) -> Tensor:
     for index, size in enumerate(outline):
         if isinstance(size, int) and size != 1:
             sizes[index] = size
-        torch._check(sizes[index] >= 0)
+        assume(sizes[index] >= 0)
     return torch.onnx.ops.symbolic("Expand", [input, target], dtype=input.dtype, shape=sizes)
 
 

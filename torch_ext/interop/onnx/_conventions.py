@@ -1,9 +1,7 @@
-"""How ONNX's GRU and LSTM order their gates and name their activations."""
+"""How ONNX's recurrent nodes order their gates and name their activations."""
 
 import torch
 from torch import Tensor
-
-from torch_ext._activations import Activation, ActivationLike
 
 DIRECTIONS = ("forward", "reverse", "bidirectional")  # by the ops' direction code
 
@@ -35,10 +33,11 @@ def reorder(tensor: Tensor, source: str, target: str) -> Tensor:
     return torch.cat([blocks[gate] if gate in blocks else -blocks[twin[gate]] for gate in target])
 
 
-def negation_complements(gate: ActivationLike) -> bool:
+def without_candidate(gates: str) -> str:
+    """The order of the peepholes' blocks."""
+    return gates.replace("c", "")
+
+
+def negation_complements(name: str, beta: float | None) -> bool:
     """Whether gate(-x) = 1 - gate(x), so that either of two coupled gates can stand for both."""
-    if isinstance(gate, str):
-        gate = Activation(gate)
-    if gate.name in ("hard_sigmoid", "linear"):
-        return gate.beta in (None, 0.5)
-    return gate.name == "sigmoid"
+    return beta in (None, 0.5) if name in ("hard_sigmoid", "linear") else name == "sigmoid"

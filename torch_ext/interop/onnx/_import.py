@@ -1,4 +1,4 @@
-"""Turns ONNX GRU and LSTM nodes into modules."""
+"""Turns ONNX's recurrent nodes into modules."""
 
 import warnings
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 from onnx.helper import get_attribute_value
 from torch import Tensor
 
+from torch_ext import nn
 from torch_ext._activations import Activation, ActivationLike
+from torch_ext.cells import CELLS
 from torch_ext.interop import _stored_inputs
 from torch_ext.interop._layers import (
     check_shape,
@@ -22,37 +24,39 @@ from torch_ext.interop.onnx._conventions import (
     PARAMETER_QUEUES,
     negation_complements,
     reorder,
+    without_candidate,
 )
 from torch_ext.interop.onnx._file import STANDARD_DOMAINS, Scope, load
-from torch_ext.nn import GRU, LSTM
+from torch_ext.nn._stack import RecurrentStack
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _WEIGHTS = ("W", "R", "B", "P")
+_CELLS = {cell.onnx.op_type: cell for cell in CELLS.values()}
 _FOREIGN_CELLS = ("RNN", "AttnLSTM", "DynamicQuantizeLSTM")
 _BY_LOWER_NAME = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
 
 
-def read_layers(path: Path) -> dict[str, GRU | LSTM]:
-    layers: dict[str, GRU | LSTM] = {}
+def read_layers(path: Path) -> dict[str, RecurrentStack]:
+    layers: dict[str, RecurrentStack] = {}
     with located(str(path)):
         model = load(path)
         for node, scope in Scope(model.graph, model.opset_import).walk():
-            if node.op_type in ("GRU", "LSTM", *_FOREIGN_CELLS):
+            if node.op_type in (*_CELLS, *_FOREIGN_CELLS):
                 name = unused_name(node.name or f"{node.op_type}_{len(layers)}", layers)
                 with located(f"{node.op_type} node {name!r}"):
                     layers[name] = _layer(node, scope)
         if not layers:
-            raise ValueError("the model has no recurrent layer: no GRU or LSTM node")
+            raise ValueError(f"the model has no recurrent layer: no {' or '.join(_CELLS)} node")
     return layers
 
 
-def _layer(node: Any, scope: Scope) -> GRU | LSTM:
-    if node.op_type in _FOREIGN_CELLS or node.domain not in STANDARD_DOMAINS:
-        raise ValueError("only the standard GRU and LSTM operators have a torch_ext module")
+def _layer(node: Any, scope: Scope) -> RecurrentStack:
+    if node.op_type not in _CELLS or node.domain not in STANDARD_DOMAINS:
+        raise ValueError(f"only the standard operators {', '.join(_CELLS)} have a torch_ext module")
     # Each attribute is popped where it takes effect, so that none goes unnoticed.
     attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
     attributes.pop("output_sequence", None)  # Before opset 7 it said whether Y may be left out.
-    is_gru = node.op_type == "GRU"
+    cell = _CELLS[node.op_type]
 
     direction = _choice(attributes, "direction", DIRECTIONS)
     count = 2 if direction == "bidirectional" else 1
@@ -60,8 +64,8 @@ def _layer(node: Any, scope: Scope) -> GRU | LSTM:
     tensors = _constants(node, scope, batch_dim=0 if batch_first else 1)
     check_shape(tensors["R"], "R", (count, "gates * hidden_size", "hidden_size"))
     size = attributes.pop("hidden_size", tensors["R"].shape[2])
-    _check_shapes(tensors, count, 3 if is_gru else 4, size, batch_first)
-    functions = _activations(attributes, count * (2 if is_gru else 3))
+    _check_shapes(tensors, count, len(cell.onnx.gates), size, batch_first)
+    functions = _activations(attributes, count, len(cell.activations))
     sizes = (tensors["W"].shape[2], size)
     options = {
         "bias": "B" in tensors,
@@ -73,20 +77,16 @@ def _layer(node: Any, scope: Scope) -> GRU | LSTM:
         "device": "meta",
     }
 
-    layer: GRU | LSTM
-    if is_gru:
-        linear_before_reset = bool(attributes.pop("linear_before_reset", 0))
-        layer = GRU(*sizes, linear_before_reset=linear_before_reset, **options)
-        orders = ("zrh", "rzh")
-    else:
-        coupled = bool(_choice(attributes, "input_forget", (0, 1)))
-        if coupled and not all(negation_complements(gate) for gate in (functions or [])[::3]):
-            raise ValueError(
-                f"input_forget needs gates with f(-x) = 1 - f(x), such as Sigmoid; got {functions}"
-            )
-        layer = LSTM(*sizes, coupled=coupled, peephole="P" in tensors, **options)
+    for attribute, keyword in cell.onnx.flags.items():
+        options[keyword] = bool(_choice(attributes, attribute, (0, 1)))
+    if "P" in tensors and cell.onnx.peephole:
+        options["peephole"] = True
+    layer = getattr(nn, cell.module)(*sizes, **options)
+    orders = cell.onnx.gates, layer._gates()
+    if len(orders[1]) < len(orders[0]):
+        _check_coupling((functions or [])[:: len(cell.activations)])
         # ONNX Runtime couples by the input gate and never reads the forget gate's blocks.
-        orders = ("io_c", "fco") if coupled else ("iofc", "ifco")
+        orders = orders[0].replace("f", "_"), orders[1]
     if attributes:
         raise ValueError(f"unknown attributes: {', '.join(attributes)}")
 
@@ -97,6 +97,14 @@ def _layer(node: Any, scope: Scope) -> GRU | LSTM:
         inputs = {name: x.transpose(0, 1) if x.dim() == 3 else x for name, x in inputs.items()}
     _stored_inputs.store(layer, inputs)
     return layer
+
+
+def _check_coupling(gates: list[ActivationLike]) -> None:
+    functions = [Activation(gate) if isinstance(gate, str) else gate for gate in gates]
+    if not all(negation_complements(gate.name, gate.beta) for gate in functions):
+        raise ValueError(
+            f"input_forget needs gates with f(-x) = 1 - f(x), such as Sigmoid; got {gates}"
+        )
 
 
 def _constants(node: Any, scope: Scope, batch_dim: int) -> dict[str, Tensor]:
@@ -161,8 +169,13 @@ def _check_shapes(
             raise ValueError(f"{name} must have a float type, got {tensor.dtype}")
 
 
-def _activations(attributes: dict[str, Any], count: int) -> list[ActivationLike] | None:
+def _activations(
+    attributes: dict[str, Any], directions: int, per_direction: int
+) -> list[ActivationLike] | None:
     names = [name.decode() for name in attributes.pop("activations", ())]
+    count = directions * per_direction
+    if count == 1 and len(names) == 2:  # ONNX's own default lists two, whatever the direction
+        del names[1]
     queues = [list(attributes.pop(queue, ())) for queue in PARAMETER_QUEUES]
     if len(names) not in (0, count):
         raise ValueError(f"activations must list {count} functions, got {names}")
@@ -197,6 +210,6 @@ def _direction(
         weights["bias_ih"], weights["bias_hh"] = tensors["B"][index].chunk(2)
     weights = {stem: reorder(weight, source, target) for stem, weight in weights.items()}
     if "P" in tensors:
-        gates = (order.replace("c", "") for order in (source, target))
+        gates = map(without_candidate, (source, target))
         weights["weight_peephole"] = reorder(tensors["P"][index], *gates)
     return weights

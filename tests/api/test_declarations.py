@@ -1,0 +1,60 @@
+"""What the op rules derive from torch_ext.cells."""
+
+import pytest
+import torch
+from cases import OPS
+from layers import jagged, packed
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
+
+import torch_ext
+from torch_ext.cells import CELLS, OPERATORS
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_declaration_matches_the_schema(name):
+    schema = torch_ext._ops.BY_NAME[name].inference._schema
+    declared = list(OPERATORS[name].Call()._asdict().items())
+    assert [(each.name, each.default_value) for each in schema.arguments] == declared[
+        : len(schema.arguments)
+    ]
+
+
+def flops(function, *args, **kwargs):
+    with FlopCounterMode(display=False) as counter:
+        function(*args, **kwargs)
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_flops_of_a_gru(mode):
+    layer, x = torch_ext.nn.GRU(3, 4), torch.ones(5, 2, 3)
+    with mode():
+        assert flops(layer, x) == 1680
+
+
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+@pytest.mark.parametrize("wants_input", [False, True])
+def test_flops_of_training_are_those_of_torch_nn(cell, wants_input):
+    options = {"num_layers": 2, "bidirectional": True, "dtype": torch.float64}
+    options |= {"proj_size": 2} if "weight_hr" in cell.stems else {}
+    ours, theirs = (getattr(nn, cell.module)(3, 4, **options) for nn in (torch_ext.nn, torch.nn))
+    x = torch.ones(5, 2, 3, dtype=torch.float64, requires_grad=wants_input)
+
+    def train(layer):
+        state = torch.utils._pytree.tree_map(lambda t: t.detach().requires_grad_(), layer(x)[1])
+        layer(x, state)[0].sum().backward()
+
+    assert flops(train, ours) == flops(train, theirs)
+
+
+def test_flops_count_live_steps_only():
+    layer, x = torch_ext.nn.SVDF(3, 4, 5, rank=2, batch_first=True), torch.ones(2, 6, 3)
+    want = 7 * 2 * 8 * (3 + 5)
+    assert flops(layer, x, lengths=[6, 1]) == flops(layer, packed(x, [6, 1])) == want
+    assert flops(layer, jagged(x, [6, 1])) == want
+
+
+def test_every_op_has_a_flop_formula():
+    names = ["mask_offsets", "mask_pack", "mask_unpack", "broadcast_to", "sum_to", *OPS]
+    assert all(getattr(torch.ops.torch_ext, name) in flop_registry for name in names)
+    assert flops(torch_ext.broadcast_to, torch.ones(1), [3]) == 0

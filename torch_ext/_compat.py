@@ -1,0 +1,120 @@
+"""Every private torch API that the package uses. tests/api/test_compat.py names a missing one."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+PATHS: list[str] = []
+
+
+def _private(path: str, lazy: bool = False) -> Any:
+    """What a later torch has removed fails when it is used, not when the package is imported."""
+    PATHS.append(path)
+
+    def look_up(*args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(path)(*args, **kwargs)
+
+    try:
+        return look_up if lazy else pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return look_up
+
+
+any_autocast_enabled = _private("torch._C:_is_any_autocast_enabled")
+any_requires_grad = _private("torch._C:_any_requires_grad")
+transforms_active = _private("torch._C:_are_functorch_transforms_active")
+assert_async = _private("torch:_assert_async")
+assume = _private("torch:_check")
+is_zero_tensor = _private("torch:_is_zerotensor")
+scan = _private("torch._higher_order_ops.scan:scan_op", lazy=True)
+NestedTensor = _private("torch.nested._internal.nested_tensor:NestedTensor")
+jagged_view = _private(
+    "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths"
+)
+_below_autograd = _private("torch._C:_AutoDispatchBelowAutograd")
+_after_autograd = _private("torch._C:_after_autograd_keyset")
+_no_autocast = _private("torch._C:_DisableAutocast")
+_is_wrapped = _private("torch._C._functorch:is_functorch_wrapped_tensor")
+_is_batched = _private("torch._C._functorch:is_batchedtensor")
+_unwrapped = _private("torch._C._functorch:get_unwrapped")
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def call_below_autograd(op: Any, keys: Any, *args: Any) -> Any:
+    with _below_autograd():
+        return op.redispatch(keys & _after_autograd, *args)
+
+
+def call_without_autocast(op: Any, *args: Any) -> Any:
+    with _no_autocast():
+        return op(*args)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper, for eager calls only."""
+    return op._op
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may look at the values: not those of a traced, meta or mapped tensor."""
+    if torch.compiler.is_compiling():
+        return False
+    while _is_wrapped(tensor):
+        if _is_batched(tensor):
+            return False
+        tensor = _unwrapped(tensor)
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """torch.compiler.assume_constant_result, which would take a second to import dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, it lists a shared module under each name, and can be written."""
+    return module._modules
+
+
+def load_hooks(module: Any) -> list[Any]:
+    """The load_state_dict pre-hooks that hold a weak reference, `module`, to their module."""
+    return [hook for hook in module._load_state_dict_pre_hooks.values() if hook.with_module]
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def cached_extremes(jagged: Any) -> list[int | None]:
+    """The shortest and the longest length, where known. Dynamo cannot trace `_maybe_max_seqlen`."""
+    stored = (jagged._min_seqlen_tensor, jagged._max_seqlen_tensor)
+    return [None if tensor is None else tensor.shape[0] for tensor in stored]
+
+
+def new_jagged(
+    values: Tensor,
+    offsets: Tensor,
+    lengths: Tensor | None,
+    shortest: int | None,
+    longest: int | None,
+) -> Tensor:
+    """A jagged tensor that autograd does not know for a view of its values."""
+    known = (("min_seqlen", shortest), ("max_seqlen", longest))
+    cache = {name: torch.empty(length, 0) for name, length in known if length is not None}
+    return NestedTensor(values, offsets, lengths=lengths, _metadata_cache=cache)

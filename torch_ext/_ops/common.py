@@ -1,0 +1,62 @@
+"""The rules that every native op gets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from torch_ext import _compat
+from torch_ext._ops.library import RULES, explain_missing_cuda
+
+_MAY_STAY_ON_THE_HOST = ("lengths", "offsets", "batch_sizes")
+
+# What a call turns into under torch.onnx.export, by kind. torch_ext.interop.onnx fills it in.
+ONNX_WRITERS: dict[str, Callable[..., Any]] = {}
+
+
+def native_op(
+    name: str, fake: Callable[..., Any], flops: Callable[..., int] = lambda *args: 0
+) -> Any:
+    """The op of that name, with its rules. Like torch's, `flops` counts matrix products alone."""
+    packet = getattr(torch.ops.torch_ext, name)
+    op = packet.default
+    explain_missing_cuda(name)
+    torch.library.register_fake(op, _on_one_device(op, fake))
+    register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
+    # The kernels cannot see these marks, and torch's own fallbacks pass over lists of tensors.
+    for key in ("Conjugate", "Negative", "ZeroTensor"):
+        RULES.impl(name, lambda *args: op(*_resolved(args)), key)
+    return op
+
+
+def _resolved(value: Any) -> Any:
+    """With every tensor's memory holding its values."""
+    if isinstance(value, (list, tuple)):
+        return [_resolved(item) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if _compat.is_zero_tensor(value):
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    return value.resolve_conj().resolve_neg()
+
+
+def _on_one_device(op: Any, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta argument sends a call to `fake`, whose results would pass for real ones."""
+    names = [argument.name for argument in _compat.schema(op).arguments]
+    data = "input" if "input" in names else names[0]
+
+    def checked(*args: Any) -> Any:
+        device = args[names.index(data)].device
+        for name, value in zip(names, args, strict=False):  # trailing defaults are left off
+            for tensor in value if isinstance(value, (list, tuple)) else [value]:
+                if not isinstance(tensor, Tensor) or tensor.device == device:
+                    continue
+                if tensor.device.type != "cpu" or name not in _MAY_STAY_ON_THE_HOST:
+                    raise RuntimeError(
+                        f"{name} must be on {device}, like the {data}, got {tensor.device}"
+                    )
+        return fake(*args)
+
+    return checked

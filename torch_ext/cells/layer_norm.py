@@ -1,0 +1,32 @@
+"""Layer norm, as a piece that any cell can use."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from torch_ext.cells.operator import Call, Weight, Weights
+
+BA_EPS, NNAPI_EPS = 1e-5, 1e-8
+STATISTICS = 16  # the room in a record for a step's means and scales
+
+
+def is_ba(layer: Any) -> bool:
+    return layer.layer_norm == "ba"
+
+
+BA_WEIGHTS = (
+    Weight("weight_ln_ih", ("sums",), is_ba, fill=1.0),
+    Weight("weight_ln_hh", ("sums",), is_ba, fill=1.0),
+)
+
+
+def normalise(x: Tensor, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def product(call: Call, w: Weights, side: str, x: Tensor) -> Tensor:
+    """The product of side "ih" or "hh", without its bias, and with Ba's norm if there is a gain."""
+    sums, gain = linear(x, w[f"weight_{side}"]), w[f"weight_ln_{side}"]
+    return sums if gain is None else gain * normalise(sums, call.layer_norm_eps or BA_EPS)

@@ -1,0 +1,26 @@
+"""What all the modules share: their settings are their constructor's arguments."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+
+class Layer(torch.nn.Module):
+    @classmethod
+    @functools.cache
+    def _defaults(cls) -> dict[str, Any]:
+        """Each setting's default, by the constructor of our class and not that of a subclass."""
+        ours = next(each for each in cls.__mro__ if each.__module__.startswith(f"{__package__}."))
+        arguments = inspect.signature(ours).parameters.values()
+        return {
+            each.name: each.default for each in arguments if each.name not in ("device", "dtype")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Upgrades what an earlier release pickled: a later setting takes its default."""
+        super().__setstate__(state)
+        for name, default in self._defaults().items():
+            if name not in state and not hasattr(self, name):
+                setattr(self, name, default)

@@ -1,0 +1,119 @@
+"""A module of a declared cell: its settings, parameters and states."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torch_ext import _compat, _ops
+from torch_ext._activations import ActivationLike
+from torch_ext._checks import check_argument, checked_size, describe_state
+from torch_ext.cells.cell import Cell, Sizes
+from torch_ext.nn._layer import Layer
+
+_LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
+
+
+class Recurrent(Layer):
+    _cell: ClassVar[Cell]
+    _op: ClassVar[_ops.SequenceOp]
+
+    input_size: int
+    hidden_size: int
+    bias: bool
+    activations: Sequence[ActivationLike] | None
+    clip: float | None
+    # For the modules that lack these settings.
+    proj_size: int = 0
+    layer_norm: bool | str = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_cell" in vars(cls):
+            cls._op = _ops.BY_NAME[cls._cell.name]
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Takes the `locals()` of the public constructor, and keeps each setting by its name."""
+        super().__init__()
+        for name, default in self._defaults().items():
+            value = arguments[name]
+            if name in _LEAST_SIZES:
+                value = checked_size(value, name, _LEAST_SIZES[name])
+            elif isinstance(default, bool):
+                value = bool(value)
+            setattr(self, name, value)
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for name, parameter in self.named_parameters():
+            if "." in name and not name.startswith("parametrizations."):
+                continue  # of a submodule that a subclass added
+            fills = [w.fill for w in self._cell.weights if w.fill is not None and w.stem in name]
+            if fills:
+                torch.nn.init.constant_(parameter, fills[0])
+            else:
+                torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        parts = []
+        for name, default in self._defaults().items():
+            if default is inspect.Parameter.empty:
+                parts.append(str(getattr(self, name)))
+            elif getattr(self, name) != default:
+                parts.append(f"{name}={getattr(self, name)!r}")
+        return ", ".join(parts)
+
+    def _options(self) -> dict[str, Any]:
+        """The op's options that differ from its defaults. Computing them checks the settings."""
+        raise NotImplementedError
+
+    def _gates(self) -> str:
+        return self._cell.gates(self._cell.Call(**self._options()))
+
+    def _sizes(self, features: int) -> Sizes:
+        cells = self.hidden_size
+        return Sizes(features, len(self._gates()) * cells, cells, self.proj_size or cells)
+
+    def _create_parameters(
+        self, features: int, endings: Sequence[str], arguments: Mapping[str, Any]
+    ) -> list[str | None]:
+        """One layer's, with an ending for each direction. Returns their names by the op's slots."""
+        sizes, where = self._sizes(features), {key: arguments[key] for key in ("device", "dtype")}
+        weights = [weight for weight in self._cell.weights if weight.when(self)]
+        for ending in endings:
+            for weight in weights:
+                empty = torch.empty(weight.shape(sizes), **where)
+                self.register_parameter(weight.stem + ending, Parameter(empty))
+        return self._cell.slots([{w.stem: w.stem + end for w in weights} for end in endings])
+
+    def _weights(self, names: Sequence[str | None]) -> list[Tensor | None]:
+        # Module.__getattr__ is slow beside one step, but parametrized weights need it.
+        own = _compat.own_parameters(self)
+        return [
+            None if name is None else own[name] if name in own else getattr(self, name)
+            for name in names
+        ]
+
+    def _states(self, given: Any, name: str) -> list[Any]:
+        """One entry for each of the cell's states, from an argument shaped like torch.nn's hx."""
+        count = len(self._cell.states)
+        if given is None or count == 1:
+            return [given] * count
+        if not isinstance(given, (tuple, list)) or len(given) != count or given[0] is None:
+            names, got = ", ".join(self._cell.states), describe_state(given)
+            raise TypeError(f"{name} must be a pair of tensors ({names}), got {got}")
+        return list(given)
+
+    def _check_states(
+        self, states: Sequence[Any], name: str, leading: tuple[Any, ...], meaning: str
+    ) -> None:
+        width = self.proj_size or self.hidden_size
+        for index, state in enumerate(states):
+            shape = (*leading, self.hidden_size if index else width)
+            if not isinstance(state, Tensor) or state.shape != shape:
+                label = f"{name}[{index}]" if len(states) > 1 else name
+                check_argument(state, label, shape, meaning)
