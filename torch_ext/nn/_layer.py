@@ -2,12 +2,18 @@
 
 import functools
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+
+from torch_ext import _compat, _ops
 
 
 class Layer(torch.nn.Module):
+    _op: ClassVar[_ops.SequenceOp]
+
     @classmethod
     @functools.cache
     def _defaults(cls) -> dict[str, Any]:
@@ -24,3 +30,11 @@ class Layer(torch.nn.Module):
         for name, default in self._defaults().items():
             if name not in state and not hasattr(self, name):
                 setattr(self, name, default)
+
+    def _weights(self, names: Sequence[str | None]) -> list[Tensor | None]:
+        # Module.__getattr__ is slow beside one step, but parametrized weights need it.
+        own = _compat.own_parameters(self)
+        return [
+            None if name is None else own[name] if name in own else getattr(self, name)
+            for name in names
+        ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext import _compat, _ops
+from torch_ext import _ops
 from torch_ext._activations import ActivationLike
 from torch_ext._checks import check_argument, checked_size, describe_state
 from torch_ext.cells.cell import Cell, Sizes
@@ -20,7 +20,6 @@ _LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size":
 
 class Recurrent(Layer):
     _cell: ClassVar[Cell]
-    _op: ClassVar[_ops.SequenceOp]
 
     input_size: int
     hidden_size: int
@@ -89,14 +88,6 @@ class Recurrent(Layer):
                 empty = torch.empty(weight.shape(sizes), **where)
                 self.register_parameter(weight.stem + ending, Parameter(empty))
         return self._cell.slots([{w.stem: w.stem + end for w in weights} for end in endings])
-
-    def _weights(self, names: Sequence[str | None]) -> list[Tensor | None]:
-        # Module.__getattr__ is slow beside one step, but parametrized weights need it.
-        own = _compat.own_parameters(self)
-        return [
-            None if name is None else own[name] if name in own else getattr(self, name)
-            for name in names
-        ]
 
     def _states(self, given: Any, name: str) -> list[Any]:
         """One entry for each of the cell's states, from an argument shaped like torch.nn's hx."""

@@ -19,6 +19,9 @@ class SVDF(Layer):
     Its state is [B, units * rank * memory_size], and has no batch dim for an unbatched input.
     """
 
+    _op = _ops.svdf
+    _layer_names = (cells.SVDF.stems,)
+
     weights_feature: Tensor
     weights_time: Tensor
     bias: Tensor | None
@@ -100,6 +103,6 @@ class SVDF(Layer):
             shape = (batch.count(), self._state_size())
             check_argument(state, "state", shape, "batch, filters * memory")
             state = batch.sort(state, 0) if batch.packed else state
-        weights: list[Any] = [self.weights_feature, self.weights_time, self.bias]
-        output, state = _ops.svdf(batch.values, weights, [state], **batch.layout, **self._options())
+        weights = self._weights(self._layer_names[0])
+        output, state = self._op(batch.values, weights, [state], **batch.layout, **self._options())
         return batch.wrap(output), batch.unsort(state, 0) if batch.packed else state
