@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
+from benchmarks.loops import python_loop
 from benchmarks.timing import Clock, Job, check_equal
 from benchmarks.workloads import (
     VARIANTS,
@@ -15,7 +16,6 @@ from benchmarks.workloads import (
     layers,
     our_layer,
     packed,
-    python_loop,
     training,
 )
 

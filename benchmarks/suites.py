@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import torch_ext
 from benchmarks import runtimes
+from benchmarks.loops import python_loop
 from benchmarks.timing import Job
 from benchmarks.workloads import (
     CELLS,
@@ -17,7 +18,6 @@ from benchmarks.workloads import (
     layers,
     our_layer,
     packed,
-    python_loop,
     training,
 )
 

@@ -79,10 +79,3 @@ def training(layer: Module, input: Tensor | PackedSequence, run: Any = None) -> 
         shape = forward().shape
     weights = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(values)
     return lambda: torch.autograd.grad(forward(), variables, weights)
-
-
-def python_loop(layer: Any, input: Tensor) -> list[Tensor]:
-    """A one-layer module's result from the plain PyTorch reference."""
-    weights = [name and getattr(layer, name) for name in layer._layer_names[0]]
-    states = [None] * (2 if layer.mode == "LSTM" else 1)
-    return layer._op.reference(input, weights, states, **layer._options())
