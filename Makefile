@@ -67,6 +67,7 @@ $(VENV)/installed-openvino: $(VENV)/installed-base
 # pip would build the kernels a second time to install '.[EXTRA]', so it only gets the list.
 $(VENV)/installed-%: $(VENV)/installed-base
 	$(PYTHON) setup.py -q egg_info
-	sed -n '/^\[$*\]/,/^$$/p' torch_ext.egg-info/requires.txt | tail -n +2 > $@.txt
+	awk -F '[][:]' '/^\[/ { extra = $$2; marker = $$3 ? ";" $$3 : ""; next } \
+	  extra == "$*" && NF { print $$0 marker }' torch_ext.egg-info/requires.txt > $@.txt
 	$(VENV)/bin/pip install -q -r $@.txt
 	touch $@

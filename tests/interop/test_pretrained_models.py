@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_ext.interop import from_onnx, from_tflite, to_tflite
+from torch_ext.interop import from_onnx, from_tflite, load_tflite, to_tflite
 from torch_ext.nn import LSTM, SVDF
 
 FOLDER = os.environ.get("TORCH_EXT_MODELS")
@@ -96,3 +96,18 @@ def test_tflite(path, tmp_path):
         steps, batch = x.shape[1::-1] if layer.batch_first else x.shape[:2]
         to_tflite(layer, file, batch_size=batch, steps=steps)
         assert_runs_like(file, layer, x)
+
+
+@each_file(".tflite")
+def test_whole_tflite(path, micro):
+    import tflite_helpers as lite
+
+    model = load_tflite(path)
+    calls = torch.rand(30 if model.stateful else 1, *model.inputs[0].shape)
+    grid = lite.grid_of(path, "inputs")
+    codes = lite.quantised(path, calls)
+    expected, actual = lite.in_real_numbers(micro, path, calls), model.unroll(codes)
+    # A quantised runtime rounds each tensor. These models end in probabilities.
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.03 if grid else 1e-4)
+    actual[..., 0].log().sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())

@@ -140,7 +140,7 @@ def with_stored_state():
     ("make_layers", "error", "message"),
     [
         (lambda: [SVDF(3, 4, 2), GRU(4, 4)], TypeError, "got torch_ext.nn.gru.GRU as layer '1'"),
-        (lambda: torch.nn.LSTM(3, 4), TypeError, "got torch.nn.modules.rnn.LSTM$"),
+        (lambda: torch.nn.GRU(3, 4), TypeError, "got torch.nn.modules.rnn.GRU$"),
         (lambda: [], ValueError, "no recurrent layer"),
         (lambda: [Linear(3, 4)], ValueError, "no recurrent layer"),
         (lambda: [SVDF(3, 4, 2), Linear(5, 2)], ValueError, "'1': it takes 5 .* gives 4"),

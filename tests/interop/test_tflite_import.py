@@ -1,10 +1,12 @@
 """from_tflite, checked against LiteRT's interpreter on models that the tests build."""
 
+import warnings
+
 import pytest
 import torch
 from tflite_helpers import Builder, interpreter_for, invoke, run_stack, schema
 
-from torch_ext.interop import from_tflite
+from torch_ext.interop import from_tflite, load_tflite
 
 STEPS, BATCH, INPUTS, CELLS = 4, 2, 3, 5
 Codes = schema.ActivationFunctionType
@@ -52,7 +54,9 @@ def svdf_model(store=as_float, rank=2, activation=Codes.RELU):
     return builder
 
 
-def lstm_weights(builder, store=as_float, coupled=False, extras=False, diagonal=False):
+def lstm_weights(
+    builder, store=as_float, coupled=False, extras=False, diagonal=False, inputs=INPUTS
+):
     """The 17 weights of one direction."""
 
     def gates(count, *shape, store=as_float):
@@ -60,7 +64,7 @@ def lstm_weights(builder, store=as_float, coupled=False, extras=False, diagonal=
 
     width = 2 if extras else CELLS
     return [
-        *gates(4, CELLS, INPUTS, store=store),
+        *gates(4, CELLS, inputs, store=store),
         *(gates(4, CELLS) if diagonal else gates(4, CELLS, width, store=store)),
         *(gates(3, CELLS) if extras else [-1] * 3),
         *gates(4, CELLS),
@@ -137,6 +141,9 @@ def assert_lstm_matches(path, tolerance=1e-5):
     x = random(*((BATCH, STEPS) if layer.batch_first else (STEPS, BATCH)), INPUTS)
     expected = invoke(interpreter_for(path), x)
     torch.testing.assert_close(run_stack([layer], x), expected, rtol=0, atol=tolerance)
+    whole = load_tflite(path)(x)
+    whole = torch.cat(whole, -1) if isinstance(whole, tuple) else whole
+    torch.testing.assert_close(whole, expected, rtol=0, atol=tolerance)
     assert all(parameter.requires_grad for parameter in layer.parameters())
 
 
@@ -163,6 +170,68 @@ def test_lstm_options(tmp_path, count, options, coupled, extras):
 
 def test_diagonal_recurrent_weights(tmp_path):
     assert_lstm_matches(lstm_model({"diagonal": True}).save(tmp_path))
+
+
+def test_int64_biases(tmp_path):
+    builder = lstm_model({})
+    expected = from_tflite(builder.save(tmp_path))["UNIDIRECTIONAL_SEQUENCE_LSTM_0"]
+    inputs = builder.graph.operators[0].inputs
+    for position, bias in enumerate(expected.bias_ih_l0.detach().chunk(4), 12):
+        inputs[position] = builder.constant((bias.double() * 2**40).long(), [2**-40], [0])
+    (layer,) = from_tflite(builder.save(tmp_path)).values()
+    torch.testing.assert_close(layer.state_dict(), expected.state_dict())
+
+
+def chain(links, axis=0):
+    """Each "f" is a flip and each "L" an LSTM. What comes before a "!" is an output too."""
+    builder, outputs = Builder(), []
+    x = first = builder.tensor([STEPS, BATCH, INPUTS])
+    for index, link in enumerate(links):
+        if link == "!":
+            outputs.append(x)
+            continue
+        y = builder.tensor([STEPS, BATCH, CELLS if "L" in links[: index + 1] else INPUTS])
+        if link == "f":
+            builder.operator("REVERSE_V2", [x, builder.constant(torch.tensor([axis]).int())], [y])
+        else:
+            weights = lstm_weights(builder, inputs=builder.graph.tensors[x].shape[-1])
+            states = [builder.tensor([BATCH, CELLS], isVariable=True) for _ in "hc"]
+            options = schema.UnidirectionalSequenceLSTMOptionsT(Codes.TANH, timeMajor=True)
+            builder.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", [x, *weights, *states], [y], options)
+        x = y
+    builder.graph.inputs, builder.graph.outputs = [first], [*outputs, x]
+    return builder
+
+
+# "R" is a reversed module, and "f" a flip that is left to the user.
+@pytest.mark.parametrize(
+    ("links", "axis", "modules"),
+    [
+        ("fLf", -3, "R"),
+        ("fLfL", 0, "RL"),
+        ("fLffLf", 0, "RR"),
+        ("fLfLfL", 0, "RLfL"),
+        ("fLfLfLf", 0, "RLR"),
+        ("LfLfLf", 0, "LRLf"),
+        ("fL", 0, "fL"),
+        ("fLf", 1, "fLf"),
+        ("fL!f", 0, "fLf"),
+    ],
+)
+def test_each_flip_belongs_to_at_most_one_module(tmp_path, links, axis, modules):
+    path, x = chain(links, axis).save(tmp_path), random(STEPS, BATCH, INPUTS)
+    expected = invoke(interpreter_for(path), x)[..., -CELLS:]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        layers = list(from_tflite(path).values())
+    assert bool(caught) == ("f" in modules)
+    assert all("the file flips" in str(w.message) and w.filename == __file__ for w in caught)
+    assert [layer.reverse for layer in layers] == [m == "R" for m in modules.replace("f", "")]
+    whole = load_tflite(path)(x)
+    torch.testing.assert_close(whole[-1] if "!" in links else whole, expected)
+    for link in modules:
+        x = x.flip(axis) if link == "f" else layers.pop(0)(x)[0]
+    torch.testing.assert_close(x, expected)
 
 
 def test_an_lstm_without_activation_warns(tmp_path):
@@ -202,10 +271,12 @@ def lone_operator(kind):
         (lambda: svdf_model(rank=4), "rank must divide the 6 filters, got 4"),
         (lambda: svdf_model(rank=0), "rank must divide the 6 filters, got 0"),
         (lambda: svdf_model(lambda b, w: b.tensor(w.shape)), "input 1 must be a constant"),
-        (lambda: svdf_model(lambda b, w: b.constant(w.long())), "input 1 must be .* got INT64"),
+        (lambda: svdf_model(lambda b, w: b.constant(w.cfloat())), "1 must be .* got COMPLEX64"),
         (lambda: svdf_model(lambda b, w: b.constant(w.char())), "needs a quantisation scale"),
         (lambda: lone_operator("RNN"), "RNN operator 'RNN_0': only SVDF"),
         (lambda: lone_operator("RELU"), "model.tflite: the model has no recurrent layer"),
+        (lambda: lone_operator("RELU"), "but load_tflite runs the whole model$"),
+        (lambda: lone_operator("RFFT2D"), "are not recognised$"),
     ],
 )
 def test_what_cannot_be_expressed(tmp_path, make_model, message):

@@ -42,8 +42,41 @@ def operator_kinds(model):
 def run_stack(layers, x):
     with torch.no_grad():
         for layer in layers:
-            x = layer(x) if isinstance(layer, torch.nn.Linear) else layer(x)[0]
+            if isinstance(layer, (torch.nn.BatchNorm1d, torch.nn.PReLU)):
+                x = layer(x.flatten(0, -2)).reshape(x.shape)
+            else:
+                x = y[0] if isinstance(y := layer(x), tuple) else y
     return x
+
+
+def litert(path, calls):
+    interpreter = interpreter_for(path)
+    return torch.stack([invoke(interpreter, x) for x in calls])
+
+
+def grid_of(path, end):
+    """The scale, zero point and dtype of the first of the "inputs" or "outputs"."""
+    (graph, *_) = read_model(path).subgraphs
+    tensor = graph.tensors[getattr(graph, end)[0]]
+    if tensor.type == schema.TensorType.FLOAT32:
+        return None
+    dtype = {"INT8": torch.int8, "INT16": torch.int16, "INT32": torch.int32}
+    (name,) = (name for name in dtype if getattr(schema.TensorType, name) == tensor.type)
+    return tensor.quantization.scale.item(), tensor.quantization.zeroPoint.item(), dtype[name]
+
+
+def quantised(path, x):
+    if (grid := grid_of(path, "inputs")) is None:
+        return x
+    scale, zero, dtype = grid
+    return (
+        ((x / scale).round() + zero).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+    )
+
+
+def in_real_numbers(runtime, path, calls):
+    outputs, grid = runtime(path, quantised(path, calls)), grid_of(path, "outputs")
+    return outputs if grid is None else (outputs.float() - grid[1]) * grid[0]
 
 
 class Builder:
@@ -59,7 +92,7 @@ class Builder:
         return len(self.graph.tensors) - 1
 
     def constant(self, value, scale=None, zero=None):
-        self.model.buffers.append(schema.BufferT(value.numpy().view("u1").ravel()))
+        self.model.buffers.append(schema.BufferT(value.numpy().ravel().view("u1")))
         quantization = scale and schema.QuantizationParametersT(scale=scale, zeroPoint=zero)
         kind = str(value.dtype).removeprefix("torch.").upper()
         buffer = len(self.model.buffers) - 1
@@ -67,7 +100,9 @@ class Builder:
 
     def operator(self, kind, inputs, outputs, options=None):
         code = getattr(schema.BuiltinOperator, kind)
-        self.model.operatorCodes.append(schema.OperatorCodeT(code))
+        self.model.operatorCodes.append(
+            schema.OperatorCodeT(min(code, 127), None, 2 if kind == "BROADCAST_TO" else 1, code)
+        )
         options_type = getattr(schema.BuiltinOptions, type(options).__name__[:-1], 0)
         index = len(self.model.operatorCodes) - 1
         self.graph.operators.append(schema.OperatorT(index, inputs, outputs, options_type, options))

@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
+from torch import Tensor
 from torch.nn import Module
 
 from torch_ext.interop import onnx  # noqa: F401, it gives the ops their ONNX writers
+from torch_ext.interop._files import reading
+from torch_ext.interop.litert._model import TFLiteModel
 from torch_ext.interop.litert._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
 from torch_ext.nn import LSTM, SVDF
 from torch_ext.nn._stack import RecurrentStack
@@ -18,6 +21,7 @@ from torch_ext.nn._stack import RecurrentStack
 __all__ = [
     "from_onnx",
     "from_tflite",
+    "load_tflite",
     "svdf_state_from_tflite",
     "svdf_state_to_tflite",
     "to_tflite",
@@ -38,8 +42,24 @@ def from_onnx(path: str | PathLike[str]) -> dict[str, RecurrentStack]:
 def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:
     """Loads each SVDF and sequence LSTM as a float32 module, by output name and in graph order."""
     with _needs_extra("litert"):
-        from torch_ext.interop.litert import _import
-    return _import.read_layers(Path(path))
+        from torch_ext.interop.litert import _file, _import, _load
+    with reading(Path(path)) as data:
+        file = _file.File(data)
+        if layers := _import.read_layers(file):
+            return layers
+        raise ValueError(
+            "the model has no recurrent layer: no SVDF or sequence LSTM operator. Cells that a "
+            "converter has unrolled or put in a WHILE loop are not recognised"
+            + ("" if _load.unsupported(file) else ", but load_tflite runs the whole model")
+        )
+
+
+def load_tflite(path: str | PathLike[str]) -> TFLiteModel:
+    """Loads a whole TFLite file as one trainable float32 module, with its weights dequantised."""
+    with _needs_extra("litert"):
+        from torch_ext.interop.litert import _file, _load
+    with reading(Path(path)) as data:
+        return _load.read_model(_file.File(data))
 
 
 def to_tflite(
@@ -48,8 +68,11 @@ def to_tflite(
     *,
     batch_size: int = 1,
     steps: int = 1,
+    quantize: str | None = None,
+    calibration: Iterable[Tensor] | None = None,
+    target: str = "litert",
 ) -> None:
-    """Writes a stack of SVDF, LSTM and torch.nn.Linear layers as float32 builtin operators.
+    """Writes SVDF, LSTM and dense layers, and those between them, as they compute in eval mode.
 
     A stack with an SVDF takes one frame [B, I] per call. Any other takes a sequence in its layers'
     layout. Either way the interpreter keeps the states from call to call.
@@ -58,10 +81,14 @@ def to_tflite(
         layers: in the order they run; a list, a dict, a torch.nn container or a single layer.
         batch_size: B, which is fixed because the states' sizes depend on it.
         steps: a sequence's T, until the interpreter's `resize_tensor_input` changes it.
+        quantize: None for float32, or "int8" for a full-integer file with int8 input and output.
+        calibration: for int8, typical sequences in the layers' layout, of any length and batch
+            size. They set each tensor's range.
+        target: "litert", or "micro" for only what TFLite Micro runs.
     """
     with _needs_extra("litert"):
         from torch_ext.interop.litert import _export
-    _export.write_stack(layers, Path(path), batch_size, steps)
+    _export.write_stack(layers, Path(path), batch_size, steps, quantize, calibration, target)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # Ours, by the schema's ActivationFunctionType. Code 5, the sign bit, has no gradient.
 ACTIVATIONS = ("identity", "relu", "relu1", "relu6", "tanh")
+ACTIVATION_OPERATORS = {"relu": "RELU", "relu1": "RELU_N1_TO_1", "relu6": "RELU6", "tanh": "TANH"}
 
 
 class Operands(NamedTuple):
@@ -31,6 +32,10 @@ def _weights(first: int) -> dict[str, range]:
 
 UNIDIRECTIONAL = (Operands({**_weights(1), "weight_ln": range(20, 24)}, (18, 19)),)
 BIDIRECTIONAL = (Operands(_weights(1), (35, 36)), Operands(_weights(18), (37, 38)))
+LSTMS = {
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": UNIDIRECTIONAL,
+    "BIDIRECTIONAL_SEQUENCE_LSTM": BIDIRECTIONAL,
+}
 AUX = range(39, 48)  # the bidirectional operator's aux input and its weights
 
 

@@ -21,7 +21,8 @@ class _AlignedBuffer(schema.BufferT):
 class Graph:
     """Tensors go by their index. A size of -1 marks the dim that may be resized."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, micro: bool, int8: bool) -> None:
+        self.micro, self.int8 = micro, int8
         self._steps = steps
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
@@ -46,7 +47,7 @@ class Graph:
             return ABSENT
         is_float = value.is_floating_point()
         value = value.detach().to("cpu", torch.float32 if is_float else torch.int32)
-        self._buffers.append(_AlignedBuffer(data=value.contiguous().numpy().view("u1").ravel()))
+        self._buffers.append(buffer_of(value))
         kind = schema.TensorType.FLOAT32 if is_float else schema.TensorType.INT32
         return self.tensor(name, value.shape, type=kind, buffer=len(self._buffers) - 1)
 
@@ -56,17 +57,26 @@ class Graph:
         """Returns the first output."""
         if (kind, version) not in self._kinds:
             self._kinds.append((kind, version))
-        options_type = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
+        options_name = "NONE" if options is None else type(options).__name__.removesuffix("T")
         self._operators.append(
             schema.OperatorT(
                 opcodeIndex=self._kinds.index((kind, version)),
                 inputs=inputs,
                 outputs=outputs,
-                builtinOptionsType=options_type,
+                builtinOptionsType=getattr(schema.BuiltinOptions, options_name),
                 builtinOptions=options,
             )
         )
         return outputs[0]
+
+    def like(self, name: str, x: int, features: int | None = None) -> int:
+        *leading, own = self.shape(x)
+        return self.tensor(name, [*leading, features or own])
+
+    def reshape(self, name: str, x: int, shape: list[int]) -> int:
+        inputs = [x, self.constant(f"{name}/shape", torch.tensor(shape))]
+        options = schema.ReshapeOptionsT(shape)
+        return self.operator("RESHAPE", inputs, [self.tensor(name, shape)], options)
 
     def serialise(self, input: int, output: int) -> bytes:
         graph = schema.SubGraphT(
@@ -83,11 +93,23 @@ class Graph:
             subgraphs=[graph],
             buffers=self._buffers,
         )
-        builder = flatbuffers.Builder()
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return pack(model)
+
+
+def buffer_of(value: Tensor) -> Any:
+    return schema.BufferT(data=value.contiguous().numpy().ravel().view("u1"))
+
+
+def pack(model: Any) -> bytes:
+    model.buffers = [
+        each if each.data is None else _AlignedBuffer(each.data) for each in model.buffers
+    ]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 def _operator_code(kind: str, version: int) -> Any:
     code = getattr(schema.BuiltinOperator, kind)
-    return schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=code, version=version)
+    old_code = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=old_code, version=version)

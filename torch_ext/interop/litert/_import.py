@@ -1,7 +1,6 @@
 """Turns TFLite's SVDF and LSTM operators into modules."""
 
 import warnings
-from pathlib import Path
 
 import torch
 from ai_edge_litert import schema_py_generated as schema
@@ -17,38 +16,38 @@ from torch_ext.interop._layers import (
 from torch_ext.interop.litert._conventions import (
     ACTIVATIONS,
     AUX,
-    BIDIRECTIONAL,
+    LSTMS,
     UNIDIRECTIONAL,
     Operands,
     blocks,
 )
-from torch_ext.interop.litert._file import Operator, read_operators
+from torch_ext.interop.litert._file import File, Operator
+from torch_ext.interop.litert._flips import Flips
 from torch_ext.nn import LSTM, SVDF
 
-_LSTMS = {
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": UNIDIRECTIONAL,
-    "BIDIRECTIONAL_SEQUENCE_LSTM": BIDIRECTIONAL,
-}
+RECURRENT = ("SVDF", *LSTMS)
 _FOREIGN_CELLS = ("LSTM", "RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN")
 
 
-def read_layers(path: Path) -> dict[str, LSTM | SVDF]:
+def read_layers(file: File) -> dict[str, LSTM | SVDF]:
     layers: dict[str, LSTM | SVDF] = {}
-    with located(str(path)):
-        for op in read_operators(path):
-            if op.kind in ("SVDF", *_LSTMS, *_FOREIGN_CELLS):
-                own_name = (op.output.name or b"").decode(errors="replace")
-                name = unused_name(own_name or f"{op.kind}_{len(layers)}", layers)
-                with located(f"{op.kind} operator {name!r}"):
-                    if op.kind in _FOREIGN_CELLS:
-                        raise ValueError(f"only SVDF, {' and '.join(_LSTMS)} can be loaded")
-                    layers[name] = _svdf(op) if op.kind == "SVDF" else _lstm(op)
-        if not layers:
-            raise ValueError(
-                "the model has no recurrent layer: no SVDF or sequence LSTM operator. "
-                "Cells that a converter has unrolled or put in a WHILE loop are not recognised"
-            )
+    flips, forward = Flips(), {}
+    for op in file.operators():
+        if op.kind in (*RECURRENT, *_FOREIGN_CELLS):
+            name = unused_name(op.output.own_name or f"{op.kind}_{len(layers)}", layers)
+            with located(f"{op.kind} operator {name!r}"):
+                if op.kind in _FOREIGN_CELLS:
+                    raise ValueError(f"only SVDF, {' and '.join(LSTMS)} can be loaded")
+                reverse = LSTMS.get(op.kind) is UNIDIRECTIONAL and flips.claim(op)
+                layers[name] = read_layer(op, reverse)
+            if not reverse:
+                forward[name] = op
+    flips.warn_of_the_rest(forward)
     return layers
+
+
+def read_layer(op: Operator, reverse: bool = False) -> LSTM | SVDF:
+    return _svdf(op) if op.kind == "SVDF" else _lstm(op, reverse)
 
 
 def _activation(op: Operator) -> str:
@@ -71,14 +70,14 @@ def _svdf(op: Operator) -> SVDF:
         check_shape(weights["bias"], "bias", (filters // rank,))
     activation = _activation(op)
     # The integer kernel only saturates, which acts as its ReLU if zero is the lowest value.
-    if op.output.type == schema.TensorType.INT8 and op.output.quantization.zeroPoint[0] > -128:
+    if op.output.type == "INT8" and op.output.quantisation()[1].item() > -128:
         activation = "identity"
     sizes = (input_size, filters // rank, weights["weights_time"].shape[1], rank)
     return with_weights(SVDF(*sizes, op.has(3), activation, device="meta"), weights)
 
 
-def _lstm(op: Operator) -> LSTM:
-    operands = _LSTMS[op.kind]
+def _lstm(op: Operator, reverse: bool) -> LSTM:
+    operands = LSTMS[op.kind]
     if any(op.has(position) for position in AUX):
         raise ValueError("it has an aux input, which torch_ext.lstm takes but no module does")
     directions = [_direction(op, each) for each in operands]
@@ -92,7 +91,7 @@ def _lstm(op: Operator) -> LSTM:
         warnings.warn(
             "an LSTM with no activation gives o * c here, as specified; LiteRT's own kernel "
             "puts the candidate in place of c",
-            stacklevel=4,
+            stacklevel=5,
         )
     coupled = not op.has(operands[0].weights["weight_ih"][0])
     projects = "weight_hr" in weights
@@ -103,7 +102,7 @@ def _lstm(op: Operator) -> LSTM:
         bidirectional=len(directions) == 2,
         proj_size=weights["weight_hr"].shape[0] if projects else 0,
         device="meta",
-        reverse=len(directions) == 1 and op.between_flips(0 if op.options.timeMajor else 1),
+        reverse=reverse,
         peephole="weight_peephole" in weights,
         coupled=coupled,
         layer_norm="weight_ln" in weights,
@@ -126,9 +125,16 @@ def _direction(op: Operator, operands: Operands) -> dict[str, Tensor]:
         if stem in ("weight_ih", "weight_hh", "bias_ih") or any(map(op.has, used)):
             parts = [op.constant(position) for position in used]
             if stem == "weight_hh":  # It may be stored as its diagonal.
-                parts = [part.diag() if part.dim() == 1 else part for part in parts]
+                parts = [_matrix(op, part) for part in parts]
             for position, part in zip(used, parts, strict=True):
                 check_shape(part, f"input {position}", parts[0].shape)
             weights[stem] = torch.cat(parts)
     check_shape(weights["weight_ih"], "the input weights", ("gates * cells", "input_size"))
     return {**weights, "bias_hh": torch.zeros_like(weights["bias_ih"])}
+
+
+def _matrix(op: Operator, weight: Tensor) -> Tensor:
+    if weight.dim() != 1:
+        return weight
+    op.graph.file.allowance.spend(len(weight) ** 2, "a diagonal weight, as a matrix,")
+    return weight.diag()

@@ -1,184 +1,111 @@
-"""Writes one layer as TFLite operators. Each function takes its input and returns its output."""
+"""Writes one stage as TFLite operators. Each function takes its input and returns its output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from ai_edge_litert import schema_py_generated as schema
-from torch import Tensor
+from torch import nn
 
-from torch_ext._activations import ActivationLike
-from torch_ext.interop._stored_inputs import stored
-from torch_ext.interop.litert._conventions import (
-    ACTIVATIONS,
-    AUX,
-    BIDIRECTIONAL,
-    UNIDIRECTIONAL,
-    Operands,
-    blocks,
-)
-from torch_ext.interop.litert._graph import ABSENT, Graph
+from torch_ext.interop.litert._conventions import ACTIVATION_OPERATORS, ACTIVATIONS
+from torch_ext.interop.litert._graph import Graph
+from torch_ext.interop.litert._lstm import lstm
+from torch_ext.interop.litert._stages import Stage, clamp_name
 from torch_ext.nn import LSTM, SVDF
-from torch_ext.nn._stack import SUFFIXES
 
 
-def linear(graph: Graph, name: str, layer: torch.nn.Linear, x: int) -> int:
-    weight = graph.constant(f"{name}/weight", layer.weight)
-    # Older kernels, TFLite Micro's among them, need a bias.
-    bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias
-    inputs = [x, weight, graph.constant(f"{name}/bias", bias)]
-    leading = graph.shape(x)[:-1]
-    options = schema.FullyConnectedOptionsT(keepNumDims=len(leading) > 1)
-    output = graph.tensor(name, [*leading, layer.out_features])
+def write(graph: Graph, stage: Stage, x: int) -> int:
+    return _WRITERS.get(stage.type, _activation)(graph, stage, x)
+
+
+def _constants(graph: Graph, stage: Stage) -> list[int]:
+    return [graph.constant(f"{stage.name}/{stem}", w) for stem, w in stage.weights.items()]
+
+
+def _linear(graph: Graph, stage: Stage, x: int) -> int:
+    options = schema.FullyConnectedOptionsT(
+        ACTIVATIONS.index(stage.activation), keepNumDims=len(graph.shape(x)) > 2
+    )
+    inputs = [x, *_constants(graph, stage)]
+    output = graph.like(stage.name, x, len(stage.weights["bias"]))
     version = 5 if options.keepNumDims else 1
     return graph.operator("FULLY_CONNECTED", inputs, [output], options, version)
 
 
-def svdf(graph: Graph, name: str, layer: SVDF, x: int) -> int:
-    activation = _name(layer.activation or "identity")
+def _svdf(graph: Graph, stage: Stage, x: int) -> int:
+    name, layer, activation = stage.name, stage.layer, stage.activation
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation}")
-    batch = graph.shape(x)[0]
-    stems = ("weights_feature", "weights_time", "bias")
-    weights = [graph.constant(f"{name}/{stem}", getattr(layer, stem)) for stem in stems]
-    state = graph.state(f"{name}/state", [batch, layer.weights_time.numel()])
-    options = schema.SVDFOptionsT(layer.rank, ACTIVATIONS.index(activation))
-    output = graph.tensor(name, [batch, layer.units])
-    return graph.operator("SVDF", [x, *weights, state], [output], options)
+    apart = graph.int8 and activation == "tanh"  # The integer kernel can only saturate.
+    weights = _constants(graph, stage)
+    state = graph.state(f"{name}/state", [graph.shape(x)[0], stage.weights["weights_time"].numel()])
+    options = schema.SVDFOptionsT(layer.rank, 0 if apart else ACTIVATIONS.index(activation))
+    y = graph.operator("SVDF", [x, *weights, state], [graph.like(name, x, layer.units)], options)
+    return _elementwise(graph, f"{name}/tanh", "TANH", [y]) if apart else y
 
 
-def lstm(graph: Graph, name: str, layer: LSTM, x: int) -> int:
-    if layer.clip is not None:
-        raise ValueError(f"clip must be None, as TFLite cannot clip the gates; got {layer.clip}")
-    if stored(layer):
+def _batch_norm(graph: Graph, stage: Stage, x: int) -> int:
+    """One that nothing could absorb. Unlike MUL and ADD, this has an int8 scale per feature."""
+    name, (*leading, features) = stage.name, graph.shape(x)
+    image = graph.reshape(f"{name}/image", x, [1, *[1] * (2 - len(leading)), *leading, features])
+    weight = graph.constant(f"{name}/weight", stage.weights["weight"].reshape(1, 1, 1, -1))
+    inputs = [image, weight, graph.constant(f"{name}/bias", stage.weights["bias"])]
+    options = schema.DepthwiseConv2DOptionsT(
+        schema.Padding.VALID, 1, 1, 1, ACTIVATIONS.index(stage.activation)
+    )
+    y = graph.operator("DEPTHWISE_CONV_2D", inputs, [graph.like(f"{name}/scaled", image)], options)
+    return graph.reshape(name, y, [*leading, features])
+
+
+def _activation(graph: Graph, stage: Stage, x: int) -> int:
+    if stage.type is nn.SiLU:
+        gate = _elementwise(graph, f"{stage.name}/gate", "LOGISTIC", [x])
+        return _elementwise(graph, stage.name, "MUL", [x, gate], schema.MulOptionsT())
+    kind, options = _operator(stage.type, stage.layer)
+    if graph.micro and kind == "GELU":
+        raise ValueError('target="micro" has no GELU')
+    if graph.micro and kind == "RELU_N1_TO_1":  # which it has only as part of another operator
+        nothing = graph.constant(f"{stage.name}/zero", torch.zeros(1))
+        options = schema.AddOptionsT(ACTIVATIONS.index("relu1"))
+        return _elementwise(graph, stage.name, "ADD", [x, nothing], options)
+    return _elementwise(graph, stage.name, kind, [x, *_constants(graph, stage)], options)
+
+
+def _operator(type: type, layer: Any) -> tuple[str, Any]:
+    if clamp := clamp_name(layer):
+        return ACTIVATION_OPERATORS[clamp], None
+    if type is nn.Hardtanh:
         raise ValueError(
-            f"TFLite runs whole sequences from a zero state, but the layer has the buffers "
-            f"{', '.join(stored(layer))}; set them to None"
+            f"Hardtanh must clamp to [-1, 1] or [0, 6], got [{layer.min_val}, {layer.max_val}]"
         )
-    shape = graph.shape(x)
-    is_frame = len(shape) == 2
-    if is_frame:
-        if layer.bidirectional or layer.reverse:
-            raise ValueError(
-                "a stack with an SVDF takes one frame per call, so its LSTMs must run forward; "
-                f"got {'bidirectional' if layer.bidirectional else 'reverse'}=True"
-            )
-        x = _reshape(graph, f"{name}/sequence", x, [1, *shape])
-    time_dim = int(layer.batch_first and not is_frame)
-    for index in range(layer.num_layers):
-        own_name = name if layer.num_layers == 1 else f"{name}/l{index}"
-        x = _LSTMLayer(graph, own_name, layer, index, time_dim).write(x)
-    return _reshape(graph, f"{name}/frame", x, graph.shape(x)[1:]) if is_frame else x
+    if type is nn.ELU and layer.alpha != 1:
+        raise ValueError(f"alpha must be 1, as in TFLite's ELU; got {layer.alpha}")
+    if type in (nn.Softmax, nn.LogSoftmax) and layer.dim not in (-1, 2):
+        raise ValueError(f"dim must be -1, the features; got {layer.dim}")
+    if type is nn.Softmax:
+        return "SOFTMAX", schema.SoftmaxOptionsT(1.0)
+    if type is nn.LeakyReLU:
+        return "LEAKY_RELU", schema.LeakyReluOptionsT(layer.negative_slope)
+    if type is nn.GELU:
+        return "GELU", schema.GeluOptionsT(layer.approximate == "tanh")
+    return _PLAIN[type], None
 
 
-class _LSTMLayer:
-    """One of a module's `num_layers`."""
-
-    def __init__(self, graph: Graph, name: str, layer: LSTM, index: int, time_dim: int) -> None:
-        self.graph, self.name, self.layer = graph, name, layer
-        self.index, self.time_dim = index, time_dim
-        self.width = layer.proj_size or layer.hidden_size
-        self.codes = _lstm_activation_codes(layer.activations)
-
-    def write(self, x: int) -> int:
-        if not self.layer.bidirectional:
-            return self._unidirectional(self.name, x, 0, self.layer.reverse)
-        if self.layer.layer_norm or self.codes[0] != self.codes[-1]:
-            # The bidirectional operator has no layer norm, and one activation for both ways.
-            return self._join(
-                [self._unidirectional(self.name + SUFFIXES[d], x, d, d == 1) for d in (0, 1)]
-            )
-        return self._bidirectional(x)
-
-    def _unidirectional(self, name: str, x: int, direction: int, reverse: bool) -> int:
-        if reverse:
-            x = self._flip(f"{name}/flipped_input", x)
-        inputs = [x, *[ABSENT] * (UNIDIRECTIONAL[0].weights["weight_ln"].stop - 1)]
-        self._fill(inputs, UNIDIRECTIONAL[0], direction)
-        options = schema.UnidirectionalSequenceLSTMOptionsT(**self._options(direction))
-        outputs = [self._output(name, x, self.width)]
-        y = self.graph.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, outputs, options)
-        return self._flip(f"{name}/flipped_output", y) if reverse else y
-
-    def _bidirectional(self, x: int) -> int:
-        inputs = [x, *[ABSENT] * (AUX.stop - 1)]
-        for direction, operands in enumerate(BIDIRECTIONAL):
-            self._fill(inputs, operands, direction)
-        # LiteRT's own merging is wrong for batch-major input with more than one sequence.
-        merge = self.time_dim == 0 or self.graph.shape(x)[0] == 1
-        if merge:
-            outputs = [self._output(self.name, x, 2 * self.width)]
-        else:
-            outputs = [self._output(self.name + suffix, x, self.width) for suffix in SUFFIXES]
-        options = schema.BidirectionalSequenceLSTMOptionsT(mergeOutputs=merge, **self._options(0))
-        self.graph.operator("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, outputs, options)
-        return outputs[0] if merge else self._join(outputs)
-
-    def _fill(self, inputs: list[int], operands: Operands, direction: int) -> None:
-        ending = f"_l{self.index}{SUFFIXES[direction]}"
-        for stem, positions in operands.weights.items():
-            weight = self._weight(stem, ending)
-            if weight is not None:
-                used = blocks(positions, self.layer.coupled)
-                for position, block in zip(used, weight.chunk(len(used)), strict=True):
-                    label = f"{self.name}/{stem}{ending}/{position}"
-                    inputs[position] = self.graph.constant(label, block)
-        batch = self.graph.shape(inputs[0])[1 - self.time_dim]
-        widths = {"h": self.width, "c": self.layer.hidden_size}
-        for position, (letter, width) in zip(operands.states, widths.items(), strict=True):
-            inputs[position] = self.graph.state(f"{self.name}/{letter}{ending}", [batch, width])
-
-    def _weight(self, stem: str, ending: str) -> Tensor | None:
-        layer = self.layer
-        if stem != "bias_ih":
-            return getattr(layer, stem + ending, None)
-        if not layer.bias:  # TFLite has one bias, and requires it.
-            return torch.zeros(len(getattr(layer, f"weight_ih{ending}")))
-        first, second = (getattr(layer, side + ending) for side in ("bias_ih", "bias_hh"))
-        return first.float() + second.float()
-
-    def _options(self, direction: int) -> dict[str, Any]:
-        return {
-            "fusedActivationFunction": self.codes[-1 if direction else 0],
-            "cellClip": self.layer.cell_clip or 0.0,
-            "projClip": self.layer.proj_clip or 0.0,
-            "timeMajor": self.time_dim == 0,
-        }
-
-    def _output(self, name: str, like: int, width: int) -> int:
-        return self.graph.tensor(name, [*self.graph.shape(like)[:2], width])
-
-    def _flip(self, name: str, x: int) -> int:
-        axis = self.graph.constant(f"{name}/axis", torch.tensor([self.time_dim]))
-        output = self.graph.tensor(name, self.graph.shape(x))
-        return self.graph.operator("REVERSE_V2", [x, axis], [output], schema.ReverseV2OptionsT())
-
-    def _join(self, halves: list[int]) -> int:
-        output = self._output(f"{self.name}/merged", halves[0], 2 * self.width)
-        options = schema.ConcatenationOptionsT(axis=2)
-        return self.graph.operator("CONCATENATION", halves, [output], options)
+def _elementwise(graph: Graph, name: str, kind: str, inputs: list[int], options: Any = None) -> int:
+    return graph.operator(kind, inputs, [graph.like(name, inputs[0])], options)
 
 
-def _reshape(graph: Graph, name: str, x: int, shape: list[int]) -> int:
-    inputs = [x, graph.constant(f"{name}/shape", torch.tensor(shape))]
-    options = schema.ReshapeOptionsT(shape)
-    return graph.operator("RESHAPE", inputs, [graph.tensor(name, shape)], options)
-
-
-def _name(activation: ActivationLike) -> str:
-    return activation if isinstance(activation, str) else activation.name
-
-
-def _lstm_activation_codes(activations: Sequence[ActivationLike] | None) -> list[int]:
-    """One code for each set of three."""
-    names = [_name(each) for each in activations or ("sigmoid", "tanh", "tanh")]
-    # Not identity: without an activation, LiteRT's kernel outputs the candidate, not the cell.
-    allowed = ACTIVATIONS[1:]
-    codes = []
-    for gate, candidate, squash in zip(names[::3], names[1::3], names[2::3], strict=True):
-        if gate != "sigmoid" or candidate != squash or candidate not in allowed:
-            raise ValueError(
-                f"activations must be sigmoid, then one of {', '.join(allowed)} twice; got {names}"
-            )
-        codes.append(ACTIVATIONS.index(candidate))
-    return codes
+_PLAIN: dict[type, str] = {
+    nn.ELU: "ELU",
+    nn.Hardswish: "HARD_SWISH",
+    nn.LogSoftmax: "LOG_SOFTMAX",
+    nn.PReLU: "PRELU",
+    nn.Sigmoid: "LOGISTIC",
+    nn.Tanh: "TANH",
+}
+_WRITERS: dict[type, Callable[[Graph, Stage, int], int]] = {
+    SVDF: _svdf,
+    LSTM: lstm,
+    nn.Linear: _linear,
+    nn.BatchNorm1d: _batch_norm,
+}

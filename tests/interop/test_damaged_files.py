@@ -1,0 +1,118 @@
+"""A damaged file either loads or gives a ValueError, and takes no memory on its word alone."""
+
+import random
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+from torch_ext import interop
+from torch_ext.nn import LSTM, SVDF
+
+CAPPED = """
+import resource, sys
+from torch_ext import interop
+
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + int(sys.argv[1]) * 2**20,) * 2)
+for loader, path in zip(sys.argv[2::2], sys.argv[3::2]):
+    try:
+        getattr(interop, loader)(path)
+        print("loaded")
+    except ValueError as error:
+        print(repr(error))
+"""
+
+
+def flip_bits(path, loaders, count):
+    data, choices, refused = path.read_bytes(), random.Random(0), 0
+    for bit in choices.sample(range(8 * len(data)), count):
+        damaged = bytearray(data)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        for loader in loaders:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    loader(path)
+            except ValueError as error:
+                assert str(error).startswith(f"{path}: ") and "MemoryError" not in str(error)
+                refused += 1
+    assert 0 < refused < count * len(loaders)
+
+
+def check_under_a_cap(cases, megabytes):
+    """Each case is a loader's name, a path and words from the error."""
+    if sys.platform != "linux":
+        pytest.skip("the cap is set as Linux does it")
+    arguments = [str(each) for loader, path, _ in cases for each in (loader, path)]
+    command = [sys.executable, "-c", CAPPED, str(megabytes), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for line, (_, path, words) in zip(result.stdout.splitlines(), cases, strict=True):
+        assert str(path) in line and words in line
+
+
+@pytest.fixture
+def lite():
+    import tflite_helpers
+
+    return tflite_helpers
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "calibration": [torch.ones(2, 2)]}])
+def test_flipped_bits_in_tflite(lite, tmp_path, options):
+    layers = [SVDF(2, 2, 2), LSTM(2, 2), torch.nn.Linear(2, 2), torch.nn.Softmax(-1)]
+    interop.to_tflite(layers, tmp_path / "model", **options)
+    flip_bits(tmp_path / "model", [interop.from_tflite, interop.load_tflite], 100)
+
+
+def test_declared_sizes_in_tflite(lite, tmp_path):
+    def changed(name, change):
+        interop.to_tflite(LSTM(1, 1), tmp_path / name)
+        model = lite.read_model(tmp_path / name)
+        graph = model.subgraphs[0]
+        change(model, graph, [graph.tensors[index] for index in graph.operators[0].inputs])
+        return lite.write_model(model, tmp_path / name)
+
+    def huge_shape(model, graph, inputs):
+        inputs[1].shape = [2**20, 2**20]
+
+    def long_diagonal(model, graph, inputs):
+        inputs[5].shape = [2**16]
+        model.buffers[inputs[5].buffer].data = torch.zeros(2**18, dtype=torch.uint8).numpy()
+
+    def huge_state(model, graph, inputs):
+        inputs[18].shape = [2**20, 2**20]
+
+    class Repeated(lite.schema.TensorT):
+        offset = None
+
+        def Pack(self, builder):
+            self.offset = self.offset or super().Pack(builder)
+            return self.offset
+
+    def one_long_name(model, graph, inputs):
+        graph.tensors += [Repeated(name="x" * 2**18)] * 2**13
+
+    def nested(model, graph, inputs):
+        code = lite.schema.BuiltinOperator.IF
+        model.operatorCodes = [lite.schema.OperatorCodeT(code, builtinCode=code)]
+        options = (lite.schema.BuiltinOptions.IfOptions, lite.schema.IfOptionsT(0, 0))
+        graph.operators = [lite.schema.OperatorT(0, [0], [1], *options)]
+
+    words = {
+        huge_shape: "[1048576, 1048576], but its data has 4 bytes",
+        long_diagonal: "would have 4,294,967,296 elements, but the limit",
+        one_long_name: "more tensors, operators and names than",
+    }
+    cases = [
+        (loader, changed(change.__name__, change), words[change])
+        for change in words
+        for loader in ("from_tflite", "load_tflite")
+    ]
+    cases.append(("load_tflite", changed("nested", nested), "nest at most 24 deep"))
+    check_under_a_cap(cases, 400)
+    assert interop.load_tflite(changed("state", huge_state)).layers

@@ -1,0 +1,185 @@
+"""Turns a whole TFLite file into one module."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+
+from torch_ext.interop._files import check_depth
+from torch_ext.interop._layers import located
+from torch_ext.interop._network import (
+    Body,
+    Input,
+    Step,
+    check_order,
+    needed,
+    reads,
+    refuse_unsupported,
+)
+from torch_ext.interop.litert import _steps, kernels
+from torch_ext.interop.litert._conventions import ACTIVATIONS, LSTMS
+from torch_ext.interop.litert._file import File, Operator, Slot, Subgraph
+from torch_ext.interop.litert._import import RECURRENT, read_layer
+from torch_ext.interop.litert._model import Grid, TFLiteModel
+
+_CONTROL = ("WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+# Inputs that set an operator up, or start a state, and so are not weights.
+_SETTINGS = {"ASSIGN_VARIABLE": 1, "FILL": 1, "PADV2": 2, "POW": 1}
+
+
+def unsupported(file: File) -> list[str]:
+    known = {*RECURRENT, *_CONTROL, *kernels.KERNELS}
+    return [op.kind for op in file.operators() if op.kind not in known]
+
+
+def read_model(file: File) -> TFLiteModel:
+    refuse_unsupported(unsupported(file))
+    if not (file.graphs and file.graphs[0].outputs):
+        raise ValueError("the model has no outputs")
+    return _Builder(file).model
+
+
+class _Builder:
+    def __init__(self, file: File) -> None:
+        self._file, main = file, file.graphs[0]
+        self._slots = [slot for graph in file.graphs for slot in graph.tensors]
+        self._keys = {slot: key for key, slot in enumerate(self._slots)}
+        self._bodies: dict[int, Body] = {}
+        self._takes_frames = False
+        model = TFLiteModel([_input(x) for x in main.inputs], [y.name for y in main.outputs])
+        self.model = model
+        model._grids = [_grid(slot) for slot in main.inputs]
+        model._main = self._body(0, 0)
+        self._add_constants()
+        known = {*model._members, *model._variables}
+        check_order(model._setup, known)
+        check_order(model._main, known)
+        # A file that takes whole sequences seldom means one call to go on from the last.
+        model.stateful = self._takes_frames
+
+    def _body(self, index: int, depth: int) -> Body:
+        check_depth(depth)
+        if index in self._bodies:
+            raise ValueError(f"subgraph {index} must serve one operator, got several")
+        graph = self._file.graphs[index]
+        steps = []
+        for op in graph.operators:
+            label = f"{op.kind} operator" + (f" {op.output.name!r}" if op.outputs else "")
+            with located(label):
+                if op.kind == "CALL_ONCE":
+                    self.model._setup = self._body(op.options.initSubgraphIndex, depth + 1)
+                elif op.kind != "VAR_HANDLE":
+                    steps.append(self._step(op, label, depth))
+        # This drops what only made a recurrent layer's weights.
+        steps = needed(steps, {*self._of(graph.outputs), *self.model._variables})
+        self._bodies[index] = Body(self._of(graph.inputs), steps, self._of(graph.outputs))
+        return self._bodies[index]
+
+    def _of(self, slots: list[Slot] | list[Slot | None]) -> list[Hashable]:
+        return [None if slot is None else self._keys[slot] for slot in slots]
+
+    def _step(self, op: Operator, label: str, depth: int) -> Step:
+        inputs, outputs = self._of(op.inputs), self._of(op.outputs)
+        if op.kind in RECURRENT:
+            return self._recurrent(op, label)
+        if op.kind == "READ_VARIABLE":
+            return Step(label, _steps.copy, [self._variable(op)], outputs)
+        if op.kind == "ASSIGN_VARIABLE":
+            return Step(label, _steps.copy, inputs[1:], [self._variable(op)])
+        if op.kind == "WHILE":
+            indices = (op.options.condSubgraphIndex, op.options.bodySubgraphIndex)
+            return Step(label, _steps.loop, inputs, outputs, self._subgraphs(indices, depth))
+        if op.kind == "IF":
+            indices = (op.options.thenSubgraphIndex, op.options.elseSubgraphIndex)
+            return Step(label, _steps.branch, inputs, outputs, self._subgraphs(indices, depth))
+        _check_options(op)
+        function = partial(kernels.run, op.kind, op.entry.builtinOptions)
+        return Step(label, partial(_steps.typed, function, _types(op.outputs)), inputs, outputs)
+
+    def _subgraphs(self, indices: tuple[int, int], depth: int) -> list[Body]:
+        return [self._body(index, depth + 1) for index in indices]
+
+    def _recurrent(self, op: Operator, label: str) -> Step:
+        key = ("layer", self._keys[op.output])
+        self.model._add(key, op.output.name, read_layer(op))
+        function: Callable[..., Any]
+        if op.kind == "SVDF":
+            function, states, steps = _steps.svdf, [op.input(4)], 1
+        else:
+            function = partial(_steps.lstm, len(op.outputs))
+            states = [op.input(at) for direction in LSTMS[op.kind] for at in direction.states]
+            steps = op.input(0).shape[0 if op.options.timeMajor else 1]
+        self._takes_frames |= steps == 1
+        self.model._variables += self._of(states)
+        function = partial(_steps.typed, function, _types([*op.outputs, *states]))
+        inputs = [key, *self._of([op.input(0), *states])]
+        return Step(label, function, inputs, self._of([*op.outputs, *states]))
+
+    def _variable(self, op: Operator) -> Hashable:
+        handle = op.graph.writers.get(op.input(0))
+        if handle is None or handle.kind != "VAR_HANDLE":
+            raise ValueError("its variable must come from a VAR_HANDLE in the same subgraph")
+        key = (handle.options.container or b"", handle.options.sharedName)
+        if key not in self.model._variables:
+            self.model._variables.append(key)
+            self._takes_frames = True
+        return key
+
+    def _add_constants(self) -> None:
+        bodies = self._bodies.values()
+        used = {key for body in bodies for step in body.steps for key in reads(step)}
+        used |= {key for body in bodies for key in body.outputs}
+        for graph in self._file.graphs:
+            for slot in graph.tensors:
+                key = self._keys[slot]
+                if key in used and (slot.is_constant or _is_empty_constant(graph, slot)):
+                    value = slot.read(f"the constant {slot.name!r}")
+                    if value.is_floating_point() and _is_weight(graph, slot, value):
+                        value = torch.nn.Parameter(value)
+                    self.model._add(key, slot.name, value)
+
+
+def _is_empty_constant(graph: Subgraph, slot: Slot) -> bool:
+    return 0 in slot.shape and slot not in graph.writers and slot not in graph.inputs
+
+
+def _is_weight(graph: Subgraph, slot: Slot, value: torch.Tensor) -> bool:
+    for op in graph.readers[slot]:
+        if op.kind == "DEQUANTIZE" and not _is_weight(graph, op.output, value):
+            return False
+        if op.kind in _SETTINGS and op.input(_SETTINGS[op.kind]) is slot:
+            return False
+        if op.kind == "WHILE" and not value.any():
+            return False
+    return value.dim() > 0 and value.numel() > 0
+
+
+def _check_options(op: Operator) -> None:
+    options = op.entry.builtinOptions
+    if not 0 <= (code := getattr(options, "fusedActivationFunction", 0)) < len(ACTIVATIONS):
+        raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}; got code {code}")
+    for name in ("weightsFormat", "batchDims"):
+        if getattr(options, name, 0):
+            raise ValueError(f"{name} must be 0, got {getattr(options, name)}")
+
+
+def _input(slot: Slot) -> Input:
+    signature = slot.entry.shapeSignature
+    sizes = slot.shape if signature is None or not len(signature) else signature.tolist()
+    return Input(slot.name, [None if size < 0 else size for size in sizes], _real_type(slot))
+
+
+def _real_type(slot: Slot) -> torch.dtype:
+    return torch.float32 if slot.is_quantised or slot.dtype.is_floating_point else slot.dtype
+
+
+def _grid(slot: Slot) -> Grid | None:
+    if not slot.is_quantised:
+        return None
+    scale, zero = slot.quantisation()
+    return Grid(scale.item(), int(zero.item()), slot.dtype)
+
+
+def _types(slots: list[Slot]) -> list[_steps.Type]:
+    return [_grid(slot) or _real_type(slot) for slot in slots]
