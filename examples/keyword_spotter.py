@@ -6,12 +6,14 @@ FOLDER is laid out as {train,test}/<label>/*.wav. Reading audio needs the extra 
 import argparse
 import math
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from devices import add_device_flag
 from progress import show_progress
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -27,6 +29,7 @@ WINDOW_SECONDS, HOP_SECONDS = 0.025, 0.010
 BANDS, TOP_HERTZ = 40, 4000
 UNITS, MEMORY, LAYERS = 96, 16, 3
 BATCH = 32
+CALIBRATION_RECORDINGS = 300
 
 
 class Recording(NamedTuple):
@@ -51,18 +54,16 @@ class Spotter(torch.nn.Module):
 
     def deployable(self) -> list[torch.nn.Module]:
         """The layers that take a frame of features to its scores, with `normalise` as the first."""
-        scale = torch.nn.Linear(BANDS, BANDS)
-        scale.load_state_dict(
-            {"weight": torch.diag(1 / self.deviation), "bias": -self.mean / self.deviation}
-        )
+        scale = torch.nn.BatchNorm1d(BANDS, eps=1e-12, affine=False).eval()
+        scale.running_mean, scale.running_var = self.mean, self.deviation.square()
         return [scale, *self.svdfs, self.classifier]
 
     def normalise(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.deviation
 
     def forward(self, recordings: list[Tensor]) -> Tensor:
-        lengths = torch.tensor([len(features) for features in recordings])
-        x = self.normalise(pad_sequence(recordings))
+        lengths = torch.tensor([len(features) for features in recordings], device=self.mean.device)
+        x = self.normalise(pad_sequence(recordings).to(self.mean.device))
         for layer in self.svdfs:
             x, _ = layer(x, lengths=lengths)
         # Padded steps are zero, and the classifier is linear, so the mean can come first.
@@ -71,7 +72,7 @@ class Spotter(torch.nn.Module):
     def stream(self, features: Tensor) -> Iterator[Tensor]:
         """Each frame's scores, from that frame and the layers' states alone."""
         states = [None] * LAYERS
-        for frame in features:
+        for frame in features.to(self.mean.device):
             x = self.normalise(frame)[None]
             for index, layer in enumerate(self.svdfs):
                 x, states[index] = layer.step(x, states[index])  # type: ignore[operator]
@@ -99,25 +100,53 @@ def read_features(path: Path) -> Tensor:
     if rate < 2 * TOP_HERTZ:
         raise ValueError(f"{path} must be sampled at {2 * TOP_HERTZ} Hz or more, got {rate} Hz")
     samples = torch.from_numpy(channels).mean(1)
-    if len(samples) == 0:
-        raise ValueError(f"{path} must hold samples, got none")
     if not samples.isfinite().all():
         raise ValueError(f"{path} must hold finite samples, got NaN or infinity")
     return log_mel(samples, rate)
 
 
+def reason_to_skip(path: Path, split: Path) -> str | None:
+    if path.suffix.lower() != ".wav" or path.parent.parent != split:
+        return "not <label>/*.wav"
+    if path.stat().st_size == 0 or soundfile.info(path).frames == 0:
+        return "empty"
+    return None
+
+
+def find_recordings(folder: Path, name: str) -> list[Path]:
+    """Hidden files, such as the ._*.wav that macOS leaves, are passed over without a word."""
+    split, found, skipped = folder / name, [], {}
+    for path in sorted([*split.glob("*"), *split.glob("*/*")]):
+        hidden = any(part.startswith(".") for part in path.relative_to(split).parts)
+        if hidden or (path.is_dir() and path.parent == split):
+            continue
+        if reason := reason_to_skip(path, split):
+            skipped.setdefault(reason, []).append(path)
+        else:
+            found.append(path)
+    for reason, paths in skipped.items():
+        print(f"skipped as {reason}: {len(paths)} file(s), such as {paths[0]}", file=sys.stderr)
+    if not found:
+        raise ValueError(f"{folder} must hold {name}/<label>/*.wav, got no such recording")
+    return found
+
+
+def label_of(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.parent.name)
+
+
 def read_folder(folder: Path) -> tuple[list[str], list[Recording], list[Recording]]:
     """The labels, the training set and the test set."""
-    splits = {name: sorted(folder.glob(f"{name}/*/*.[wW][aA][vV]")) for name in ("train", "test")}
-    for name, paths in splits.items():
-        if not paths:
-            raise ValueError(f"{folder} must hold {name}/<label>/*.wav, got no such file")
-    labels = sorted({path.parent.name for path in splits["train"]})
-    if unknown := sorted({path.parent.name for path in splits["test"]} - set(labels)):
+    splits = [find_recordings(folder, name) for name in ("train", "test")]
+    learned, tested = ({label_of(path) for path in paths} for paths in splits)
+    if unknown := sorted(tested - learned):
         raise ValueError(f"every test label needs training recordings, got none for {unknown}")
+    if untested := sorted(learned - tested):
+        print(f"the accuracy leaves out {untested}, with no test recordings", file=sys.stderr)
+    labels = sorted(learned)
     training, test = (
-        [Recording(path, read_features(path), labels.index(path.parent.name)) for path in paths]
-        for paths in splits.values()
+        [Recording(path, read_features(path), labels.index(label_of(path))) for path in paths]
+        for paths in splits
     )
     return labels, training, test
 
@@ -137,7 +166,7 @@ def train(model: Spotter, recordings: list[Recording], epochs: int) -> None:
         for step, indices in enumerate(torch.randperm(len(recordings)).split(BATCH), 1):
             batch = [recordings[index] for index in indices.tolist()]
             scores = model([augment(recording.features) for recording in batch])
-            labels = torch.tensor([recording.label for recording in batch])
+            labels = torch.tensor([recording.label for recording in batch], device=scores.device)
             loss = torch.nn.functional.cross_entropy(scores, labels, label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()
@@ -164,35 +193,74 @@ def show_streaming(model: Spotter, recording: Recording, labels: list[str]) -> N
     print(f"  largest difference: {(whole - streamed).abs().max():.1e}")
 
 
+def micro_accuracy(path: Path, recordings: list[Recording]) -> float:
+    """Streams each recording through the int8 file, as a microcontroller would."""
+    from tflite_micro import runtime
+
+    interpreter = runtime.Interpreter.from_file(str(path))
+    grid = interpreter.get_input_details(0)["quantization_parameters"]
+    scale, zero = grid["scales"].item(), grid["zero_points"].item()
+    right = 0
+    for recording in recordings:
+        interpreter.reset()
+        total = torch.zeros(())  # The scores share one scale, so their codes rank them.
+        for frame in (recording.features / scale + zero).round().clamp(-128, 127).to(torch.int8):
+            interpreter.set_input(frame[None].numpy(), 0)
+            interpreter.invoke()
+            total = total + torch.from_numpy(interpreter.get_output(0))
+        right += int(total.argmax()) == recording.label
+    return right / len(recordings)
+
+
+def ship(model: Spotter, path: Path, training: list[Recording], test: list[Recording]) -> None:
+    chosen = torch.randperm(len(training))[:CALIBRATION_RECORDINGS].tolist()
+    calibration = [training[index].features for index in chosen]
+    torch_ext.interop.to_tflite(
+        model.deployable(), path, quantize="int8", calibration=calibration, target="micro"
+    )
+    print(f"wrote {path}: {path.stat().st_size:,} bytes of int8, for TFLite Micro")
+    if find_spec("tflite_micro"):
+        print(f"test accuracy in TFLite Micro: {micro_accuracy(path, test):.1%}")
+    else:
+        print("to measure it there, run `pip install '.[micro]'` in the source folder")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    add_device_flag(parser)
     parser.add_argument(
         "--tflite", type=Path, metavar="FILE", help="write the stack for LiteRT (extra `litert`)"
+    )
+    parser.add_argument(
+        "--int8", type=Path, metavar="FILE", help="write it in int8, for TFLite Micro (the same)"
     )
     args = parser.parse_args(argv)
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
-    if args.tflite and (args.tflite.is_dir() or not args.tflite.parent.is_dir()):
-        parser.error(f"--tflite must name a file in an existing folder, got {args.tflite}")
-    if args.tflite and not find_spec("ai_edge_litert"):
-        parser.error("--tflite needs LiteRT: run `pip install '.[litert]'` in the source folder")
+    for flag, path in (("--tflite", args.tflite), ("--int8", args.int8)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag} must name a file in an existing folder, got {path}")
+        if path and not find_spec("ai_edge_litert"):
+            parser.error(f"{flag} needs LiteRT: run `pip install '.[litert]'` in the source folder")
     try:
         labels, training, test = read_folder(args.folder)
-    except (ValueError, soundfile.SoundFileError) as error:
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
         parser.error(str(error))
     print(f"{len(labels)} labels, {len(training)} training and {len(test)} test recordings")
 
     torch.manual_seed(args.seed)
     model = Spotter(torch.cat([recording.features for recording in training]), len(labels))
-    train(model, training, args.epochs)
+    train(model.to(args.device), training, args.epochs)
     print(f"test accuracy: {accuracy(model, test):.1%}")
     show_streaming(model, test[0], labels)
     if args.tflite:
         torch_ext.interop.to_tflite(model.deployable(), args.tflite)
         print(f"wrote {args.tflite}: a frame of {BANDS} log-mel bands in, its scores out")
+    if args.int8:
+        ship(model, args.int8, training, test)
 
 
 if __name__ == "__main__":

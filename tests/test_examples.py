@@ -4,6 +4,9 @@ import importlib
 import itertools
 import math
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,6 +98,48 @@ def test_keyword_spotter_names_what_it_cannot_read(spotter, tones, capsys):
         with pytest.raises(SystemExit):
             spotter.main([str(folder)])
         assert cause in capsys.readouterr().err
+
+
+def test_keyword_spotter_takes_an_untidy_folder(spotter, tones, capsys):
+    tidy = spotter.read_folder(tones)
+    low = tones / "train" / "lo"
+    (low / "FLOAT.wav").rename(low / "FLOAT.WAV")
+    (tones / "train" / ".trash").mkdir()
+    for name in ("._FLOAT.wav", ".DS_Store", "Thumbs.db", "../notes.txt", "../.trash/old.wav"):
+        (low / name).write_text("not audio")
+    (low / "nothing.wav").touch()
+    spotter.soundfile.write(low / "silent.wav", torch.zeros(0).numpy(), 8000)
+    shutil.rmtree(tones / "test" / "hi")
+    labels, training, test = spotter.read_folder(tones)
+    assert labels == tidy[0] and [each.label for each in test] == [1, 1, 1]
+    assert_close([each[1:] for each in training], [each[1:] for each in tidy[1]])
+    notes = capsys.readouterr().err
+    assert "as empty: 2 file(s)" in notes and "as not <label>/*.wav: 2 file(s)" in notes
+    assert "leaves out ['hi']" in notes
+
+    shutil.rmtree(low)
+    with pytest.raises(SystemExit):
+        spotter.main([str(tones)])
+    assert "got none for ['lo']" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu"])
+def test_keyword_spotter_refuses_a_device_that_is_not_there(spotter, tones, capsys, device):
+    with pytest.raises(SystemExit):
+        spotter.main([str(tones), "--device", device])
+    assert re.search(f"--device: must be cpu.* got '{device}'", capsys.readouterr().err)
+
+
+def test_keyword_spotter_ships_to_tflite_micro(spotter, tones, device):
+    pytest.importorskip("ai_edge_litert")
+    if not importlib.util.find_spec("tflite_micro"):
+        pytest.skip("needs the extra `micro`")
+    # In a process of its own, which a bad file would abort.
+    flags = ["--epochs", "10", "--device", str(device), "--int8", tones / "model.tflite"]
+    command = [sys.executable, spotter.__file__, tones, *flags]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "test accuracy in TFLite Micro: 100.0%" in printed
+    assert (tones / "model.tflite").stat().st_size <= 45_000
 
 
 def test_keyword_spotter_deploys_its_normalisation(spotter):
