@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext._checks import check_tensor
-from torch_ext._compat import assert_async, ragged_dim
+from torch_ext._checks import CallError, check_features, check_tensor, checked_flag
+from torch_ext._compat import assert_async, is_readable, ragged_dim
 from torch_ext._jagged import jagged_like
 
-Lengths = Tensor | Sequence[int]
+Lengths = Tensor | Sequence[float]
 
 
 class Batch:
@@ -46,7 +46,7 @@ class Batch:
             self.layout["lengths"] = _lengths_tensor(lengths, input)
         if reset is not None:
             self.layout["reset"] = self.companion(reset, "reset", 2)
-        if batch_first:
+        if batch_first is not False and checked_flag(batch_first, "batch_first"):
             self.layout["batch_first"] = True
 
     def companion(self, other: Any, name: str, rank: int) -> Tensor:
@@ -74,11 +74,14 @@ class Batch:
         return values
 
     def check_features(self, input_size: int) -> None:
+        """For a module, which also takes one sequence, but has given that a batch dim by now."""
         shape = self.values.shape
-        if shape and shape[-1] != input_size:
-            raise RuntimeError(
-                f"input must have {input_size} features (input_size), got {shape[-1]}"
+        if len(shape) != 3 and not (self.packed or self.jagged):
+            order = "batch, time" if "batch_first" in self.layout else "time, batch"
+            raise CallError(
+                f"input must have shape [{order}, features] or [time, features], got {list(shape)}"
             )
+        check_features(shape[-1], input_size)
 
     def sort(self, state: Tensor, dim: int) -> Tensor:
         """Puts a state's sequences in the order of packed input's rows."""
@@ -95,9 +98,7 @@ class Batch:
         if self.jagged:
             return source.size(0)
         if not self.packed:
-            return (
-                source.shape[0 if "batch_first" in self.layout else 1] if source.dim() == 3 else "B"
-            )
+            return source.shape[0 if "batch_first" in self.layout else 1]
         if source.sorted_indices is not None:
             return source.sorted_indices.shape[0]
         return "B" if torch.compiler.is_compiling() else int(source.batch_sizes[:1].sum())
@@ -128,11 +129,29 @@ def _check_same(ours: Tensor | None, inputs: Tensor | None, name: str) -> None:
 
 
 def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
-    if isinstance(lengths, Tensor):
-        return lengths.cpu() if input.is_cpu and not lengths.is_cpu else lengths
+    if not isinstance(lengths, Tensor):
+        lengths = _from_list(lengths)
+    elif input.is_cpu and not lengths.is_cpu:
+        lengths = lengths.cpu()
+    if not lengths.is_floating_point():
+        return lengths
+    lengths = lengths.detach()
+    whole = lengths.frac() == 0  # not for inf or NaN
+    if not (lengths.is_cpu and is_readable(lengths)):
+        # Without waiting for the values: the kernel refuses a negative length.
+        return torch.where(whole, lengths, -1).long()
+    if not whole.all():
+        raise CallError(f"lengths must be whole numbers, got {lengths[~whole][0].item()}")
+    return lengths.long()
+
+
+def _from_list(lengths: Any) -> Tensor:
     if isinstance(lengths, str) or not hasattr(lengths, "__len__"):
         raise TypeError(f"lengths must be a tensor or a list of ints, got {type(lengths).__name__}")
     try:
-        return torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+        tensor = torch.tensor(lengths, device="cpu")
+        if tensor.is_floating_point():  # float32 would round a small fraction away
+            return torch.tensor(lengths, dtype=torch.float64, device="cpu")
+        return tensor
     except (RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"lengths must be a tensor or a list of ints, got {lengths!r}") from error

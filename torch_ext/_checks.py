@@ -2,9 +2,18 @@
 
 import operator
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 
+import numpy
 from torch import Tensor
+
+
+class CallError(RuntimeError, ValueError):
+    """For a mistake that is a RuntimeError to the ops and a ValueError to torch.nn."""
+
+
+class KindError(TypeError, ValueError, RuntimeError):
+    """For an argument of the wrong kind, for which torch.nn raises one of the other two."""
 
 
 def check_tensor(value: object, name: str) -> None:
@@ -24,6 +33,19 @@ def checked_size(value: int, name: str, least: int = 1) -> int:
     return operator.index(value)
 
 
+def checked_flag(value: object, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if not isinstance(value, (Integral, numpy.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_features(given: int, input_size: int) -> None:
+    if given != input_size:
+        raise RuntimeError(f"input must have {input_size} features (input_size), got {given}")
+
+
 def has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
     """A string stands for any size."""
     if tensor.dim() != len(shape):
@@ -37,7 +59,7 @@ def has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
 def check_argument(value: object, name: str, shape: Sequence[int | str], meaning: str) -> None:
     if not (isinstance(value, Tensor) and has_shape(value, shape)):
         sizes, got = ", ".join(map(str, shape)), describe_state(value)
-        raise RuntimeError(f"{name} must have shape [{sizes}] ({meaning}), got {got}")
+        raise CallError(f"{name} must have shape [{sizes}] ({meaning}), got {got}")
 
 
 def describe_state(state: object) -> str:

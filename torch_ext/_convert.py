@@ -12,7 +12,9 @@ from torch_ext import _compat, nn
 from torch_ext.cells import CELLS
 
 _REPLACEMENTS: dict[type, Any] = {
-    getattr(torch.nn, cell.module): getattr(nn, cell.module) for cell in CELLS.values()
+    getattr(torch.nn, name): getattr(nn, name)
+    for cell in CELLS.values()
+    for name in (cell.module, f"{cell.module}Cell")
 }
 _CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_tensor
+from torch_ext._checks import check_tensor, checked_flag
 from torch_ext.cells import GRU
 
 _DIRECTIONS = {
@@ -100,7 +100,7 @@ def gru(
         **batch.layout,
         direction=_DIRECTIONS[direction],
         final_only=outputs == "single",
-        linear_before_reset=bool(linear_before_reset),
+        linear_before_reset=checked_flag(linear_before_reset, "linear_before_reset"),
         reset_gate_first=False,
         activations=encode(activations, len(GRU.activations), count),
         clip=encode_limit(clip, "clip"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_tensor, describe_state
+from torch_ext._checks import check_tensor, checked_flag, describe_state
 from torch_ext.cells import LSTM
 
 State = tuple[Tensor, Tensor]
@@ -84,13 +84,20 @@ def lstm(
         absent direction is None.
     """
     batch = Batch(input, sequence_lengths, reset, batch_first)
+    merge_outputs = checked_flag(merge_outputs, "merge_outputs")
     sides = [("forward", forward, forward_state), ("backward", backward, backward_state)]
     for side in sides:
         _check_side(*side)
     inputs = _linked_inputs(batch, aux_input, forward, backward)
     directions = [
-        _Direction(code, inputs[code], _op_weights(weights), bool(weights.coupled), state)
-        for code, (_, weights, state) in enumerate(sides)
+        _Direction(
+            code,
+            inputs[code],
+            _op_weights(weights),
+            checked_flag(weights.coupled, f"{name}.coupled"),
+            state,
+        )
+        for code, (name, weights, state) in enumerate(sides)
         if weights is not None
     ]
     triples = encode(activations, len(LSTM.activations), len(directions))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode_one
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_tensor, checked_size
+from torch_ext._checks import check_tensor, checked_flag, checked_size
 
 
 class SVDFOutput(NamedTuple):
@@ -47,6 +47,7 @@ def svdf(
     for optional, name in ((bias, "bias"), (state, "state")):
         if optional is not None:
             check_tensor(optional, name)
+    batch_first = checked_flag(batch_first, "batch_first")
     one_step = input.dim() == 2 and not input.is_nested
     if one_step:
         input, batch_first = input.unsqueeze(0), False

@@ -176,3 +176,29 @@ def test_reset_parameters_leaves_submodules_alone():
     module.norm = torch.nn.LayerNorm(4)
     module.reset_parameters()
     assert module.norm.weight.eq(1).all()
+
+
+@every_configuration
+def test_the_attributes_that_recipes_read(name, options):
+    ours, theirs = make_pair(name, "cpu", **options)
+    for attribute in ("mode", "_all_weights", "_flat_weights_names", *theirs.__constants__):
+        assert getattr(ours, attribute) == getattr(theirs, attribute)
+    assert_close(ours._flat_weights, theirs._flat_weights)
+    x, order = random(2, 2, 3), torch.tensor([1, 0])
+    state = random_state(ours, 2)
+    assert ours.get_expected_hidden_size(x, None) == theirs.get_expected_hidden_size(x, None)
+    assert_close(ours.permute_hidden(state, order), theirs.permute_hidden(state, order))
+    ours.check_forward_args(x, state, None)
+    with pytest.raises(RuntimeError, match="Expected hidden"):
+        ours.check_forward_args(x, random_state(ours, 3), None)
+
+
+@both_cells
+def test_weight_drop_as_recipes_write_it(name):
+    pair, x = make_pair(name, "cpu"), random(4, 2, 3)
+    for module in pair:
+        dropped = module._parameters.pop("weight_hh_l0").tril()
+        module.weight_hh_l0 = dropped
+        module._flat_weights = [getattr(module, name) for name in module._flat_weights_names]
+        module._init_flat_weights()
+    assert_close(pair[0](x), pair[1](x))

@@ -201,7 +201,7 @@ def test_batches():
         {"lengths": [5, -1]},
         {"lengths": [5]},
         {"lengths": [[5, 2]]},
-        {"lengths": [5.0, 2.0]},
+        {"lengths": [5.0, 2.5]},
         {"lengths": 5},
         {"input": NESTED, "lengths": [5, 2]},
         {"input": NESTED.transpose(1, 2)},
@@ -228,7 +228,7 @@ RuntimeError: lengths[0] must lie in [0, 5], got 6
 RuntimeError: lengths[1] must lie in [0, 5], got -1
 RuntimeError: lengths must have one entry for each of the 2 sequences, got 1
 RuntimeError: lengths must be one-dimensional, got shape [1, 2]
-RuntimeError: lengths must have an integer dtype, got float32
+CallError: lengths must be whole numbers, got 2.5
 TypeError: lengths must be a tensor or a list of ints, got int
 ValueError: lengths must be None: nested and packed input carry their own
 ValueError: jagged input must have shape [batch, j, features], got [2, 3, j]
@@ -237,15 +237,15 @@ RuntimeError: reset must have the input's leading shape [5, 2], got [2, 5]
 TypeError: reset must be nested, like the input, got dense
 RuntimeError: reset must have the same sequence lengths and order as the input
 TypeError: reset must be packed, like the input, got Tensor
-RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [2, 2, 4]
-RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
-RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
-RuntimeError: hx must have shape [1, 4] (layers * directions, size), got shape [1, 1, 4]
-RuntimeError: reset must have shape [5] (time), got shape [4]
-RuntimeError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+CallError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [2, 2, 4]
+CallError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+CallError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
+CallError: hx must have shape [1, 4] (layers * directions, size), got shape [1, 1, 4]
+CallError: reset must have shape [5] (time), got shape [4]
+CallError: hx must have shape [1, 2, 4] (layers * directions, batch, size), got shape [1, 3, 4]
 RuntimeError: input must have 3 features (input_size), got 7
 RuntimeError: input must have 3 features (input_size), got 7
-RuntimeError: input and forward recurrence must have the same dtype, got float64 and float32
+CallError: input must be torch.float32, like the weights, got torch.float64
 TypeError: lengths must be a tensor or a list of ints, got [None, 2]
 """,
     )
@@ -283,13 +283,13 @@ ValueError: clip must be a positive number or None, got True
 ValueError: reverse=True is a single direction, got bidirectional=True too
 ValueError: proj_bias and proj_clip need a proj_size, got 0
 ValueError: activations must be a list of 3 for each of the 1 direction(s), or one such set for all; got ['sigmoid', 'tanh']
-TypeError: hx must be a pair of tensors (h, c), got shape [1, 2, 4]
-RuntimeError: hx[0] must have shape [4, 2, 2] (layers * directions, batch, size), got shape [4, 1, 2]
-RuntimeError: hx[1] must have shape [4, 2, 4] (layers * directions, batch, size), got shape [4, 2, 2]
-RuntimeError: state must have shape [8] (filters * memory), got shape [1, 8]
+KindError: hx must be a pair of tensors (h, c), got shape [1, 2, 4]
+CallError: hx[0] must have shape [4, 2, 2] (layers * directions, batch, size), got shape [4, 1, 2]
+CallError: hx[1] must have shape [4, 2, 4] (layers * directions, batch, size), got shape [4, 2, 2]
+CallError: state must have shape [8] (filters * memory), got shape [1, 8]
 RuntimeError: input must have 3 features (input_size), got 2
 ValueError: frame must be dense, of shape [B, I], got 3 dims
-RuntimeError: state must have shape [2, 8] (batch, filters * memory), got shape [8]
+CallError: state must have shape [2, 8] (batch, filters * memory), got shape [8]
 """,
     )
 

@@ -65,17 +65,11 @@ class SequenceOp:
         self, input: Tensor, weights: OptionalTensors, states: OptionalTensors, **named: Any
     ) -> Sequence[Tensor]:
         """Each argument costs time, beside one step: leave out those that have their default."""
-        if input.is_cuda and self._hints and precision.may_use_tf32(input):
-            named["operands"] = precision.TF32
         traced = torch.compiler.is_compiling() or transforms_active()
         if traced and torch.onnx.is_in_onnx_export():
             call = self.operator.Call(input, weights, states, **named)
             return ONNX_WRITERS["sequence"](self.operator, call)
-        # Not left to the op's own autocast rule, which the compiler of torch 2.10 skips.
-        if traced or any_autocast_enabled():
-            input, weights, states, operands = precision.autocast(input, weights, states)
-            if operands and self._hints:
-                named["operands"] = operands
+        input, weights, states = self.with_precision(input, weights, states, named)
         if traced:
             return self.public(input, weights, states, *self.positional(named, self._least))
         if autograd.is_differentiated(input, *weights, *states):
@@ -85,6 +79,20 @@ class SequenceOp:
         if named:
             return self._infer(input, weights, states, *self.positional(named))
         return self._infer(input, weights, states)
+
+    def with_precision(
+        self, input: Tensor, weights: Any, states: Any, named: dict[str, Any]
+    ) -> tuple[Tensor, Any, Any]:
+        """Casts the tensors as autocast asks, and adds `operands` to the named arguments."""
+        operands = precision.OWN
+        # Not left to the op's own autocast rule, which the compiler of torch 2.10 skips.
+        if torch.compiler.is_compiling() or any_autocast_enabled():
+            input, weights, states, operands = precision.autocast(input, weights, states)
+        if not operands and input.is_cuda and precision.may_use_tf32(input):
+            operands = precision.TF32
+        if operands and self._hints:
+            named["operands"] = operands
+        return input, weights, states
 
     def positional(self, named: Mapping[str, Any], count: int = 0) -> list[Any]:
         """The arguments after the states, as far as the last one that is named."""
@@ -96,10 +104,8 @@ class SequenceOp:
         return rest[:count]
 
     def _autocast(self, input: Tensor, weights: Any, states: Any, *rest: Any) -> tuple[Any, ...]:
-        *tensors, operands = precision.autocast(input, weights, states)
         named = dict(zip(self._names, rest, strict=False))
-        if operands and self._hints:
-            named["operands"] = operands
+        tensors = self.with_precision(input, weights, states, named)
         return *tensors, *self.positional(named)
 
     def _autocast_kernel(self, *args: Any) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
-"""Modules. GRU and LSTM are drop-in replacements for torch.nn's."""
+"""Modules. Those with a namesake in torch.nn are drop-in replacements for it."""
 
-from torch_ext.nn.gru import GRU
-from torch_ext.nn.lstm import LSTM
+from torch_ext.nn.gru import GRU, GRUCell
+from torch_ext.nn.lstm import LSTM, LSTMCell
 from torch_ext.nn.svdf import SVDF
 
-__all__ = ["GRU", "LSTM", "SVDF"]
+__all__ = ["GRU", "LSTM", "SVDF", "GRUCell", "LSTMCell"]

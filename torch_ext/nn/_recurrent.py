@@ -11,7 +11,15 @@ from torch.nn import Parameter
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike
-from torch_ext._checks import check_argument, checked_size, describe_state
+from torch_ext._checks import (
+    CallError,
+    KindError,
+    check_argument,
+    checked_flag,
+    checked_size,
+    describe_state,
+)
+from torch_ext._compat import any_autocast_enabled
 from torch_ext.cells.cell import Cell, Sizes
 from torch_ext.nn._layer import Layer
 
@@ -26,6 +34,7 @@ class Recurrent(Layer):
     bias: bool
     activations: Sequence[ActivationLike] | None
     clip: float | None
+    _layer_names: Sequence[Sequence[str | None]]  # each layer's parameters, by the op's slots
     # For the modules that lack these settings.
     proj_size: int = 0
     layer_norm: bool | str = False
@@ -35,6 +44,15 @@ class Recurrent(Layer):
         if "_cell" in vars(cls):
             cls._op = _ops.BY_NAME[cls._cell.name]
 
+    def __new__(cls, *args: Any, **named: Any) -> Any:
+        if (
+            "proj_size" in named
+            and cls.__module__.startswith(f"{__package__}.")
+            and "proj_size" not in cls._defaults()
+        ):
+            raise KindError(f"proj_size is for the LSTM only, but {cls.__name__} got it")
+        return super().__new__(cls)
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Takes the `locals()` of the public constructor, and keeps each setting by its name."""
         super().__init__()
@@ -43,7 +61,7 @@ class Recurrent(Layer):
             if name in _LEAST_SIZES:
                 value = checked_size(value, name, _LEAST_SIZES[name])
             elif isinstance(default, bool):
-                value = bool(value)
+                value = checked_flag(value, name)
             setattr(self, name, value)
 
     def reset_parameters(self) -> None:
@@ -89,6 +107,18 @@ class Recurrent(Layer):
                 self.register_parameter(weight.stem + ending, Parameter(empty))
         return self._cell.slots([{w.stem: w.stem + end for w in weights} for end in endings])
 
+    def _checked_weights(self, layer: int, input: Tensor) -> list[Any]:
+        weights = self._weights(self._layer_names[layer])
+        matrix = weights[0]
+        # The op would refuse it too, but not with the ValueError that torch.nn's callers expect.
+        if (
+            isinstance(matrix, Tensor)
+            and matrix.dtype != input.dtype
+            and not any_autocast_enabled()
+        ):
+            raise CallError(f"input must be {matrix.dtype}, like the weights, got {input.dtype}")
+        return weights
+
     def _states(self, given: Any, name: str) -> list[Any]:
         """One entry for each of the cell's states, from an argument shaped like torch.nn's hx."""
         count = len(self._cell.states)
@@ -96,7 +126,7 @@ class Recurrent(Layer):
             return [given] * count
         if not isinstance(given, (tuple, list)) or len(given) != count or given[0] is None:
             names, got = ", ".join(self._cell.states), describe_state(given)
-            raise TypeError(f"{name} must be a pair of tensors ({names}), got {got}")
+            raise KindError(f"{name} must be a pair of tensors ({names}), got {got}")
         return list(given)
 
     def _check_states(

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_argument, is_number
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
+from torch_ext.nn._recipes import RecipeAttributes
 from torch_ext.nn._recurrent import Recurrent
 
 SUFFIXES = ("", "_reverse")  # of each direction's parameter names
 
 
-class RecurrentStack(Recurrent):
+class RecurrentStack(RecipeAttributes, Recurrent):
     """Not a torch.nn.RNNBase, because torch.compile refuses those by type."""
 
     mode: str
@@ -34,7 +35,7 @@ class RecurrentStack(Recurrent):
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
         if self.reverse and self.bidirectional:
             raise ValueError("reverse=True is a single direction, got bidirectional=True too")
-        self._layer_names: list[list[str | None]] = []
+        self._layer_names = []
         features = self.input_size
         for layer in range(self.num_layers):
             endings = [f"_l{layer}{suffix}" for suffix in SUFFIXES[: self._directions()]]
@@ -48,19 +49,6 @@ class RecurrentStack(Recurrent):
         """Takes a dense, jagged or packed input, and returns the output in that form and h_n."""
         output, finals = self._run(input, [hx], lengths, reset)
         return output, finals[0]
-
-    def flatten_parameters(self) -> None:
-        """Does nothing: the kernels read the parameters wherever they are."""
-
-    @property
-    def all_weights(self) -> list[list[Tensor]]:
-        """The parameters of each layer and direction."""
-        slots = len(self._layer_names[0]) // self._directions()
-        return [
-            [getattr(self, name) for name in names[first : first + slots] if name]
-            for names in self._layer_names
-            for first in range(0, len(names), slots)
-        ]
 
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
@@ -94,7 +82,7 @@ class RecurrentStack(Recurrent):
     def _run_layer(
         self, layer: int, values: Tensor, states: list[Any], batch: Batch
     ) -> Sequence[Tensor]:
-        weights = self._weights(self._layer_names[layer])
+        weights = self._checked_weights(layer, values)
         return self._op(values, weights, states, **batch.layout, **self._options())
 
     def _run_layers(self, states: list[Any], batch: Batch) -> tuple[Tensor, list[Tensor]]:

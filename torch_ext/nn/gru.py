@@ -6,6 +6,7 @@ import torch
 from torch_ext import cells
 from torch_ext._activations import ActivationLike
 from torch_ext.nn._stack import RecurrentStack
+from torch_ext.nn._step import RecurrentCell
 
 
 class GRU(RecurrentStack):
@@ -34,6 +35,26 @@ class GRU(RecurrentStack):
         dtype: torch.dtype | None = None,
         *,
         reverse: bool = False,
+        linear_before_reset: bool = True,
+        activations: Sequence[ActivationLike] | None = None,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+
+class GRUCell(RecurrentCell):
+    """torch.nn.GRUCell's arguments, parameters and results, with the cell options of `GRU`."""
+
+    _cell = cells.GRU
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
         linear_before_reset: bool = True,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,

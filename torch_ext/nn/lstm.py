@@ -8,6 +8,7 @@ from torch_ext._activations import ActivationLike
 from torch_ext._batch import Lengths
 from torch_ext._lstm import State
 from torch_ext.nn._stack import RecurrentStack
+from torch_ext.nn._step import RecurrentCell
 
 
 class LSTM(RecurrentStack):
@@ -27,6 +28,10 @@ class LSTM(RecurrentStack):
 
     mode = "LSTM"
     _cell = cells.LSTM
+
+    get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
+    check_forward_args = torch.nn.LSTM.check_forward_args
+    permute_hidden = torch.nn.LSTM.permute_hidden
 
     peephole: bool
     coupled: bool
@@ -70,3 +75,29 @@ class LSTM(RecurrentStack):
         """Takes a dense, jagged or packed input; returns the output in that form and (h_n, c_n)."""
         output, (h, c) = self._run(input, self._states(hx, "hx"), lengths, reset)
         return output, (h, c)
+
+
+class LSTMCell(RecurrentCell):
+    """torch.nn.LSTMCell's arguments, parameters and results, with the cell options of `LSTM`."""
+
+    _cell = cells.LSTM
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        proj_size: int = 0,
+        peephole: bool = False,
+        coupled: bool = False,
+        layer_norm: bool = False,
+        proj_bias: bool = False,
+        activations: Sequence[ActivationLike] | None = None,
+        clip: float | None = None,
+        cell_clip: float | None = None,
+        proj_clip: float | None = None,
+    ) -> None:
+        super().__init__(locals())

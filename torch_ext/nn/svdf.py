@@ -8,7 +8,7 @@ from torch.nn import Parameter
 from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike, encode_one
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_argument, check_tensor, checked_size
+from torch_ext._checks import check_argument, check_tensor, checked_flag, checked_size
 from torch_ext.cells.svdf import SvdfSizes
 from torch_ext.nn._layer import Layer
 
@@ -44,7 +44,8 @@ class SVDF(Layer):
         self.memory_size = checked_size(memory_size, "memory_size")
         self.rank = checked_size(rank, "rank")
         self.activation = activation
-        self.batch_first = bool(batch_first)
+        self.batch_first = checked_flag(batch_first, "batch_first")
+        bias = checked_flag(bias, "bias")
         self._options()
         sizes = SvdfSizes(input_size, units * rank, memory_size, units)
         for weight in cells.SVDF.weights:
