@@ -1,8 +1,7 @@
-// The cells that every backend compiles its time loops for.
+// The cells. Each gets its ops, and its time loops on every backend.
 #pragma once
 
 #include "cells/gru.h"
 #include "cells/lstm.h"
 
-#define TE_FOR_EACH_CELL(apply) \
-  apply(Gru<float>) apply(Gru<double>) apply(Lstm<float>) apply(Lstm<double>)
+#define TE_FOR_EACH_CELL(apply) apply(Gru) apply(Lstm)

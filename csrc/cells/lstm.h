@@ -1,256 +1,334 @@
-// NNAPI's LSTM.
+// NNAPI's LSTM, with Ba's layer norm as an alternative to its own.
 //
-// Record: [gate sums | projected sum, o * act(c') | c' | 1 / deviation per gate | h | c], where the
-// second part needs a projection and the fourth layer norm, which also normalises the sums in
-// place. With layer norm a gradient row ends in the gradients of the gates' arguments.
+// Either norm replaces the sums by their normalised values. NNAPI's takes each gate's whole sum,
+// peephole included. Ba's takes the input's sums and the recurrent ones, each over all gates, and
+// the new c on its way out.
 #pragma once
 
-#include "cells/cell.h"
+#include "cells/layer_norm.h"
 
 namespace torch_ext {
 
 template <class T>
-struct Lstm : CellWeights<T> {
+class Lstm {
+ public:
   using Scalar = T;
-  using CellWeights<T>::weights;
+  static constexpr const char* kName = "lstm";
+  static constexpr const char* kOptions =
+      "bool coupled=False, float[]? activations=None, float clip=0., float cell_clip=0., "
+      "float proj_clip=0., float layer_norm_eps=0., bool return_cells=False";
+  static constexpr int kStages = 2, kGates = 4, kStates = 2;
+  static constexpr const char* kStateNames[] = {"h", "c"};
 
-  Activation<T> gate, candidate, squash;
-  T cell_clip = 0, projection_clip = 0;
+  enum Slot : int {
+    kPeephole = kCommonSlots,
+    kProjection,
+    kProjectionBias,
+    kGain,  // NNAPI's; the rest are Ba's
+    kInputGain,
+    kRecurrentGain,
+    kCellGain,
+    kCellBias,
+    kSlots
+  };
 
-  // Call once the weights are set.
-  void lay_out(int cell_count, int output_count, bool coupled_gates) {
-    cells = cell_count;
-    outputs = output_count;
-    coupled = coupled_gates;
-    forget_gate = coupled ? 0 : cells;
-    candidate_gate = forget_gate + cells;
-    output_gate = candidate_gate + cells;
-    projected = output_gate + cells;
-    unprojected = projected + outputs;
-    new_cell = d_arguments = weights[kProjection] ? unprojected + cells : projected;
-    deviations = new_cell + cells;
-    hidden = deviations + (weights[kLayerNorm] ? kDeviationRoom : 0);
-    old_cell = hidden + outputs;
+  enum Field : int {
+    kInputGate,  // absent when coupled
+    kForgetGate,
+    kCandidate,
+    kOutputGate,
+    kRecurrentSums,  // Ba's, one per gate
+    kProjected = kRecurrentSums + kGates,
+    kUnprojected,
+    kNewCell,
+    kNormalCell,  // Ba's
+    kHidden,
+    kCell,
+    kArguments,  // with layer norm, the gradients of what follows the gains
+    kCellArgument = kArguments + kGates,
+    kFields
+  };
+
+  void configure(Setup& setup, bool coupled, const ActivationList& activations, double clip,
+                 double cell_clip, double proj_clip, double layer_norm_eps, bool return_cells) {
+    gate_ = setup.activation<T>(activations, 0, 3, Kind::kSigmoid, clip);
+    candidate_ = setup.activation<T>(activations, 1, 3, Kind::kTanh, clip);
+    squash_ = setup.activation<T>(activations, 2, 3, Kind::kTanh);
+    cell_clip_ = checked_limit<T>(cell_clip, "cell_clip");
+    projection_clip_ = checked_limit<T>(proj_clip, "proj_clip");
+    coupled_ = coupled;
+    peeps_ = setup.has(kPeephole);
+    projects_ = setup.has(kProjection);
+    TE_CHECK(projects_ || !setup.has(kProjectionBias), "projection_bias needs a projection");
+    norm_ = setup.has(kGain) ? Norm::kNnapi : setup.has(kInputGain) ? Norm::kBa : Norm::kNone;
+    for (int slot = kInputGain; slot <= kCellBias; ++slot) {
+      TE_CHECK(setup.has(slot) == (norm_ == Norm::kBa),
+               "Ba's layer norm must have its three gains and its bias, and not NNAPI's gain too");
+    }
+    epsilon_ =
+        layer_norm_epsilon<T>(layer_norm_eps, norm_ == Norm::kBa ? kBaEpsilon : kNnapiEpsilon);
+    declare_weights(setup);
+    lay_out(setup.plan);
+    setup.plan.outputs += return_cells;
   }
 
-  Plan plan(int input_size) const {
-    const int gates = coupled ? 3 : 4, sums = gates * cells;
-    const bool normalised = weights[kLayerNorm];
-    Plan plan;
-    plan.input_size = input_size;
-    plan.outputs = outputs;
-    plan.cells = cells;
-    plan.state = hidden;
-    plan.record_width = old_cell + cells;
-    plan.gradient_width = d_arguments + (normalised ? sums : 0);
-    plan.needs_whole_rows = normalised;
-    plan.inputs.add({kInputWeight, 0, gates, cells, input_size, kNone, 0});
-    plan.stages.add({kRecurrentWeight, 0, gates, cells, outputs, hidden, 0});
-    plan.reductions.add({kInputBias, 0, sums, d_argument(kInputGate), kNone, kRecurrentBias});
-    if (normalised) plan.reductions.add({kLayerNorm, 0, sums, d_arguments, 0});
-    if (weights[kPeephole]) {
-      if (!coupled) plan.reductions.add({kPeephole, kInputGate, cells, kInputGate, old_cell});
-      plan.reductions.add({kPeephole, forget_gate, cells, forget_gate, old_cell});
-      plan.reductions.add({kPeephole, peephole_row(output_gate), cells, output_gate, new_cell});
-    }
-    if (weights[kProjection]) {
-      plan.stages.add({kProjection, 0, 1, outputs, cells, unprojected, projected});
-      plan.blank = projected;
-      plan.blank_width = outputs;
-      plan.reductions.add({kProjectionBias, 0, outputs, projected});
-    }
-    return plan;
-  }
-
-  template <class Rows>
-  TE_INLINE void forward(int stage, const Rows& rows) const {
+  template <class Units>
+  TE_INLINE void forward(int stage, const Units& units) const {
     if (stage == 1) {
-      rows.each_unit(outputs, [&](const ForwardRow<T>& row, auto at)
-                                  TE_LAMBDA { row.emit(at, project(row.record, at).value); });
+      units.each(outputs_, [&](const auto& u) TE_LAMBDA { u.emit(0, project(u).value); });
       return;
     }
-    if (weights[kLayerNorm]) normalise(rows, kInputGate, output_gate);
-    rows.each_unit(cells, [&](const ForwardRow<T>& row, auto at) TE_LAMBDA {
-      const auto c = update(row.record, at).cell.value;
-      at.store(row.record + new_cell, c);
-      at.store(row.next + outputs, c);
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
+      SideNorm::forward(units, cells_, both_sides(), epsilon_,
+                        [](const auto& u, auto field) TE_LAMBDA { return u[field]; });
+    }
+    if (TE_UNLIKELY(norm_ == Norm::kNnapi)) normalise<GateNorm>(units, early_gates());
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto c = update(u).cell.value;
+      u.set(kNewCell, c);
+      u.emit(1, c);
     });
-    if (weights[kLayerNorm]) normalise(rows, output_gate, projected);
-    rows.each_unit(cells, [&](const ForwardRow<T>& row, auto at) TE_LAMBDA {
-      const auto m = gate_at(row.record, at, output_gate).value * squashed(row.record, at).value;
-      if (weights[kProjection]) {
-        at.store(row.record + unprojected, m);
-      } else {
-        row.emit(at, m);
-      }
+    if (TE_UNLIKELY(norm_ == Norm::kNnapi && peeps_)) normalise<OutputGateNorm>(units, kAll);
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
+      CellNorm::forward(units, cells_, kAll, epsilon_,
+                        [](const auto& u, auto) TE_LAMBDA { return u[kNewCell]; });
+    }
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto m = gate<kOutputGate>(u).value * squashed(u).value;
+      projects_ ? u.set(kUnprojected, m) : u.emit(0, m);
     });
   }
 
-  template <class Rows>
-  TE_INLINE void backward(int stage, const Rows& rows) const {
+  // Between the passes, the carry of c holds the gradient of the new c.
+  template <class Units>
+  TE_INLINE void backward(int stage, const Units& units) const {
     if (stage == 1) {
-      rows.each_unit(outputs, [&](const BackwardRow<T>& row, auto at) TE_LAMBDA {
-        at.store(row.gradient + projected, take_d_hidden(row, at) * project(row.record, at).slope);
+      units.each(outputs_, [&](const auto& u) TE_LAMBDA {
+        u.set_d(kProjected, take_d_hidden(u) * project(u).slope);
       });
       return;
     }
-    rows.each_unit(cells, [&](const BackwardRow<T>& row, auto at) TE_LAMBDA {
-      const auto o = gate_at(row.record, at, output_gate), y = squashed(row.record, at);
-      const auto d_m =
-          weights[kProjection] ? at.load(row.gradient + unprojected) : take_d_hidden(row, at);
-      at.store(row.gradient + d_argument(output_gate), d_m * y.value * o.slope);
-      at.store(row.carry + outputs, at.load(row.carry + outputs) + d_m * o.value * y.slope);
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto o = gate<kOutputGate>(u), y = squashed(u);
+      const auto d_m = projects_ ? u.d(kUnprojected) : take_d_hidden(u);
+      set_d_argument<kOutputGate>(u, d_m * y.value * o.slope);
+      const auto d_squashed = d_m * o.value * y.slope;
+      TE_UNLIKELY(norm_ == Norm::kBa) ? u.set_d(kCellArgument, d_squashed)
+                                      : add_to_d_cell(u, d_squashed);
     });
-    back_to_sums(rows, output_gate, projected);
-    rows.each_unit(cells, [&](const BackwardRow<T>& row, auto at) TE_LAMBDA {
-      const auto s = update(row.record, at);
-      const auto d_c = at.load(row.carry + outputs) * s.cell.slope;
-      const auto d_input = d_c * s.candidate.value;
-      auto d_forget = d_c * at.load(row.record + old_cell);
-      if (coupled) {
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
+      CellNorm::template backward<T>(
+          units, cells_, kAll,
+          [](const auto& u, auto) TE_LAMBDA { return u.d(kCellArgument) * u.vector(kCellGain, 0); },
+          [](const auto& u, auto, auto d) TE_LAMBDA { add_to_d_cell(u, d); });
+    }
+    if (TE_UNLIKELY(peeps_)) {
+      if (norm_ == Norm::kNnapi) denormalise<OutputGateNorm>(units, kAll);
+      units.each(cells_, [&](const auto& u) TE_LAMBDA { back_through_peephole<kOutputGate>(u); });
+    }
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto s = update(u);
+      const auto d_c = u.carry(1) * s.cell.slope, d_input = d_c * s.candidate.value;
+      auto d_forget = d_c * u[kCell];
+      if (coupled_) {
         d_forget -= d_input;
       } else {
-        at.store(row.gradient + d_argument(kInputGate), d_input * s.input.slope);
+        set_d_argument<kInputGate>(u, d_input * s.input.slope);
       }
-      at.store(row.gradient + d_argument(forget_gate), d_forget * s.forget.slope);
-      at.store(row.gradient + d_argument(candidate_gate), d_c * s.input.value * s.candidate.slope);
-      at.store(row.carry + outputs, d_c * s.forget.value);
+      set_d_argument<kForgetGate>(u, d_forget * s.forget.slope);
+      set_d_argument<kCandidate>(u, d_c * s.input.value * s.candidate.slope);
+      u.set_carry(1, d_c * s.forget.value);
     });
-    back_to_sums(rows, kInputGate, output_gate);
+    if (TE_UNLIKELY(norm_ == Norm::kNnapi)) denormalise<GateNorm>(units, early_gates());
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) denormalise<SideNorm>(units, both_sides());
+    if (TE_UNLIKELY(peeps_)) {
+      units.each(cells_, [&](const auto& u) TE_LAMBDA {
+        if (!coupled_) back_through_peephole<kInputGate>(u);
+        back_through_peephole<kForgetGate>(u);
+      });
+    }
   }
 
  private:
-  static constexpr int kInputGate = 0;       // absent when coupled
-  static constexpr int kDeviationRoom = 16;  // four are used; the rest keeps the state aligned
-
-  int cells = 0, outputs = 0;
-  bool coupled = false;
-  // Offsets into the record. A gate's is also its first row in the weights.
-  int forget_gate = 0, candidate_gate = 0, output_gate = 0, projected = 0, unprojected = 0;
-  int new_cell = 0, deviations = 0, hidden = 0, old_cell = 0, d_arguments = 0;
+  enum class Norm : char { kNone, kNnapi, kBa };
+  using GateNorm = LayerNorm<kInputGate, kGates, 1, 0>;
+  using OutputGateNorm = LayerNorm<kOutputGate, 1, 1, kOutputGate>;
+  using SideNorm = LayerNorm<kInputGate, 2, kGates, 0>;
+  using CellNorm = LayerNorm<kNormalCell, 1, 1, 2>;
+  static constexpr FieldSet kAll = ~0u;
 
   template <class V>
   struct Update {
     Sloped<V> input, forget, candidate, cell;
   };
 
-  TE_INLINE int d_argument(int which) const {
-    return weights[kLayerNorm] ? d_arguments + which : which;
-  }
-  TE_INLINE bool peeps(int which) const { return weights[kPeephole] && which != candidate_gate; }
-  TE_INLINE int peephole_row(int which) const {
-    return which == output_gate ? candidate_gate : which;
-  }
-
-  template <class At>
-  TE_INLINE auto sum_at(const T* record, At at, int which) const {
-    const auto sum = at.load(record + which);
-    if (!peeps(which)) return sum;
-    const auto c = at.load(record + (which == output_gate ? new_cell : old_cell));
-    return sum + at.load(weights[kPeephole] + peephole_row(which)) * c;
-  }
-
-  template <class At>
-  TE_INLINE auto argument(const T* record, At at, int which) const {
-    const T* gain = weights[kLayerNorm];
-    const auto sum =
-        gain ? at.load(record + which) * at.load(gain + which) : sum_at(record, at, which);
-    return this->plus_biases(at, sum, which);
-  }
-
-  template <class At>
-  TE_INLINE auto gate_at(const T* record, At at, int which) const {
-    return gate.template usually<Kind::kSigmoid>(argument(record, at, which));
+  void declare_weights(Setup& setup) {
+    const int gates = kGates - coupled_;
+    const Name recurrent = setup.named("recurrent weight");
+    setup.size(kInputWeight, setup.named("input weight"), 0);
+    const int sums = setup.size(kRecurrentWeight, recurrent, 0);
+    TE_CHECK(sums % gates == 0, recurrent, " must have ", gates,
+             " * cells rows with coupled=", coupled_ ? "True" : "False", ", got ", sums);
+    cells_ = sums / gates;
+    outputs_ = projects_ ? setup.size(kProjection, setup.named("projection"), 0) : cells_;
+    setup.matrix(kRecurrentWeight, "recurrent weight", sums, outputs_, "gates * cells, outputs");
+    setup.matrix(kInputWeight, "input weight", sums, setup.plan.input_size,
+                 "gates * cells, input's features");
+    setup.vector(kInputBias, "bias", gates, cells_, "gates * cells");
+    setup.vector(kRecurrentBias, "recurrent bias", gates, cells_, "gates * cells");
+    setup.vector(kPeephole, "peephole", gates - 1, cells_, "(gates - 1) * cells");
+    setup.matrix(kProjection, "projection", outputs_, cells_, "outputs, cells");
+    setup.vector(kProjectionBias, "projection_bias", 1, outputs_, "outputs");
+    setup.vector(kGain, "layer_norm", gates, cells_, "gates * cells");
+    setup.vector(kInputGain, "input gain", gates, cells_, "gates * cells");
+    setup.vector(kRecurrentGain, "recurrent gain", gates, cells_, "gates * cells");
+    setup.vector(kCellGain, "cell gain", 1, cells_, "cells");
+    setup.vector(kCellBias, "cell bias", 1, cells_, "cells");
   }
 
-  template <class At>
-  TE_INLINE auto update(const T* record, At at) const {
-    const auto c = at.load(record + old_cell);
-    Update<decltype(at.load(record))> s{};
-    s.forget = gate_at(record, at, forget_gate);
-    if (coupled) {
+  void lay_out(Plan& plan) const {
+    const int first = coupled_, count = kGates - coupled_;
+    const bool ba = norm_ == Norm::kBa, normalised = norm_ != Norm::kNone;
+    plan.add_linked(first, count, cells_);
+    if (ba) plan.add_linked(kRecurrentSums + first, count, cells_);
+    if (projects_) {
+      plan.add_linked(kProjected, 1, outputs_);
+      plan.add_linked(kUnprojected, 1, cells_);
+    }
+    plan.add_recorded(kNewCell, 1 + ba, cells_);
+    if (normalised) {
+      plan.add_gradient(kArguments + first, count + ba, cells_);
+      plan.add_scalars();
+    }
+    plan.add_state(kHidden, outputs_);
+    plan.add_state(kCell, cells_);
+
+    plan.add_input_product(kInputWeight, 0, gates());
+    plan.add_stage(kRecurrentWeight, 0, kHidden, gates() << (ba ? kRecurrentSums : 0));
+    const FieldSet d_arguments = gates() << (normalised ? kArguments : 0);
+    plan.add_reduction(kInputBias, 0, d_arguments, kNone, kRecurrentBias);
+    if (normalised) plan.add_reduction(ba ? kInputGain : kGain, 0, d_arguments, first);
+    if (ba) {
+      plan.add_reduction(kRecurrentGain, 0, d_arguments, kRecurrentSums + first);
+      plan.add_reduction(kCellGain, 0, field_range(kCellArgument), kNormalCell);
+      plan.add_reduction(kCellBias, 0, field_range(kCellArgument));
+    }
+    for (int gate = first; peeps_ && gate < kGates; ++gate) {
+      if (gate == kCandidate) continue;
+      plan.add_reduction(kPeephole, peephole_block(gate), field_range(gate + (ba ? kArguments : 0)),
+                         peeped_field(gate));
+    }
+    if (projects_) {
+      plan.add_stage(kProjection, 0, kUnprojected, field_range(kProjected), /*recurrent=*/false);
+      plan.add_reduction(kProjectionBias, 0, field_range(kProjected));
+    }
+  }
+
+  TE_INLINE FieldSet gates() const { return field_range(coupled_, kGates - coupled_); }
+  TE_INLINE FieldSet both_sides() const { return gates() | gates() << kRecurrentSums; }
+  // The gates that do not wait for the new c.
+  TE_INLINE FieldSet early_gates() const { return gates() & ~(FieldSet(peeps_) << kOutputGate); }
+
+  TE_INLINE int block(int gate) const { return gate - coupled_; }
+  TE_INLINE int peephole_block(int gate) const { return block(gate) - (gate == kOutputGate); }
+  static TE_INLINE constexpr int peeped_field(int gate) {
+    return gate == kOutputGate ? kNewCell : kCell;
+  }
+
+  template <int kGate, class Unit, class V>
+  TE_INLINE V plus_peephole(const Unit& u, V sum) const {
+    if (kGate == kCandidate || !peeps_) return sum;
+    return sum + u.vector(kPeephole, peephole_block(kGate)) * u[peeped_field(kGate)];
+  }
+
+  template <int kGate, class Unit>
+  TE_INLINE auto argument(const Unit& u) const {
+    auto sum = u[kGate];
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
+      sum = sum * u.vector(kInputGain, block(kGate)) +
+            u[kRecurrentSums + kGate] * u.vector(kRecurrentGain, block(kGate));
+    }
+    sum = TE_UNLIKELY(norm_ == Norm::kNnapi) ? sum * u.vector(kGain, block(kGate))
+                                             : plus_peephole<kGate>(u, sum);
+    return plus_biases(u, sum, block(kGate));
+  }
+
+  template <int kGate, class Unit>
+  TE_INLINE auto gate(const Unit& u) const {
+    return gate_.template usually<Kind::kSigmoid>(argument<kGate>(u));
+  }
+
+  template <class Unit>
+  TE_INLINE auto update(const Unit& u) const {
+    const auto c = u[kCell];
+    Update<decltype(u[kCell])> s{};
+    s.forget = gate<kForgetGate>(u);
+    if (coupled_) {
       s.input.value = T(1) - s.forget.value;
     } else {
-      s.input = gate_at(record, at, kInputGate);
+      s.input = gate<kInputGate>(u);
     }
-    s.candidate = candidate.template usually<Kind::kTanh>(argument(record, at, candidate_gate));
-    s.cell = clip(s.forget.value * c + s.input.value * s.candidate.value, cell_clip);
+    s.candidate = candidate_.template usually<Kind::kTanh>(argument<kCandidate>(u));
+    s.cell = clip(s.forget.value * c + s.input.value * s.candidate.value, cell_clip_);
     return s;
   }
 
-  template <class At>
-  TE_INLINE auto squashed(const T* record, At at) const {
-    return squash.template usually<Kind::kTanh>(at.load(record + new_cell));
+  template <class Unit>
+  TE_INLINE auto squashed(const Unit& u) const {
+    return squash_.template usually<Kind::kTanh>(TE_UNLIKELY(norm_ == Norm::kBa)
+                                                     ? u[kNormalCell] * u.vector(kCellGain, 0) +
+                                                           u.vector(kCellBias, 0)
+                                                     : u[kNewCell]);
   }
 
-  template <class At>
-  TE_INLINE auto project(const T* record, At at) const {
-    return clip(this->plus(at, at.load(record + projected), kProjectionBias, 0), projection_clip);
+  template <class Unit>
+  TE_INLINE auto project(const Unit& u) const {
+    return clip(plus(u, u[kProjected], kProjectionBias, 0), projection_clip_);
   }
 
-  // The incoming h acts only through the recurrent product, so its direct gradient is zero.
-  template <class At>
-  TE_INLINE auto take_d_hidden(const BackwardRow<T>& row, At at) const {
-    const auto d_h = row.d_hidden(at);
-    at.store(row.carry, decltype(d_h){});
-    return d_h;
-  }
-
-  // Replaces the sums of the gates in [first, last) by their normalised values. The variance comes
-  // from centred values, because E[x^2] - E[x]^2 cancels.
-  template <class Rows>
-  TE_INLINE void normalise(const Rows& rows, int first, int last) const {
-    constexpr T kEpsilon = 1e-8;
-    for (int which = first; which < last; which += cells) {
-      const int deviation = deviations + which / cells;
-      rows.each_row([&](const ForwardRow<T>& row, auto lanes) TE_LAMBDA {
-        const auto sum = [&](auto at) TE_LAMBDA { return sum_at(row.record, at, which); };
-        const T mean = lanes.sum(cells, sum) / cells;
-        const T squares = lanes.sum(cells, [&](auto at) TE_LAMBDA {
-          const auto centred = sum(at) - mean;
-          return centred * centred;
-        });
-        const T scale = T(1) / std::sqrt(squares / cells + kEpsilon);
-        lanes.each(cells, [&](auto at) TE_LAMBDA {
-          at.store(row.record + which, (sum(at) - mean) * scale);
-        });
-        lanes.once([&] { row.record[deviation] = scale; });
-      });
-    }
-  }
-
-  // Carries the gradients of the gates in [first, last) through layer norm and the peepholes.
-  template <class Rows>
-  TE_INLINE void back_to_sums(const Rows& rows, int first, int last) const {
-    for (int which = first; which < last; which += cells) {
-      if (weights[kLayerNorm]) denormalise(rows, which);
-      if (!peeps(which)) continue;
-      rows.each_unit(cells, [&](const BackwardRow<T>& row, auto at) TE_LAMBDA {
-        const auto peephole = at.load(weights[kPeephole] + peephole_row(which));
-        at.store(row.carry + outputs,
-                 at.load(row.carry + outputs) + peephole * at.load(row.gradient + which));
-      });
-    }
-  }
-
-  template <class Rows>
-  TE_INLINE void denormalise(const Rows& rows, int which) const {
-    const int deviation = deviations + which / cells;
-    rows.each_row([&](const BackwardRow<T>& row, auto lanes) TE_LAMBDA {
-      const T* normal = row.record + which;
-      const auto d_normal = [&](auto at) TE_LAMBDA {
-        return at.load(row.gradient + d_arguments + which) * at.load(weights[kLayerNorm] + which);
-      };
-      const T mean = lanes.sum(cells, d_normal) / cells;
-      const T along = lanes.sum(cells, [&](auto at) TE_LAMBDA {
-        return d_normal(at) * at.load(normal);
-      }) / cells;
-      lanes.each(cells, [&](auto at) TE_LAMBDA {
-        at.store(row.gradient + which,
-                 (d_normal(at) - mean - along * at.load(normal)) * row.record[deviation]);
-      });
+  // NNAPI's form.
+  template <class Piece, class Units>
+  TE_INLINE void normalise(const Units& units, FieldSet fields) const {
+    Piece::forward(units, cells_, fields, epsilon_, [&](const auto& u, auto gate) TE_LAMBDA {
+      return plus_peephole<decltype(gate)::value>(u, u[gate]);
     });
   }
+
+  // From the gradients of the arguments to those of the sums, in either form.
+  template <class Piece, class Units>
+  TE_INLINE void denormalise(const Units& units, FieldSet fields) const {
+    const auto d_normal = [&](const auto& u, auto field) TE_LAMBDA {
+      const int gate = field % kGates;
+      const int gain = !std::is_same_v<Piece, SideNorm> ? kGain : kInputGain + field / kGates;
+      return u.d(kArguments + gate) * u.vector(gain, block(gate));
+    };
+    Piece::template backward<T>(units, cells_, fields, d_normal,
+                                [](const auto& u, auto field, auto d)
+                                    TE_LAMBDA { u.set_d(field, d); });
+  }
+
+  // Without layer norm, the gradient of an argument is that of its sum.
+  template <int kGate, class Unit, class V>
+  TE_INLINE void set_d_argument(const Unit& u, V d) const {
+    TE_UNLIKELY(norm_ != Norm::kNone) ? u.set_d(kArguments + kGate, d) : u.set_d(kGate, d);
+  }
+
+  template <class Unit, class V>
+  static TE_INLINE void add_to_d_cell(const Unit& u, V d) {
+    u.set_carry(1, u.carry(1) + d);
+  }
+
+  template <int kGate, class Unit>
+  TE_INLINE void back_through_peephole(const Unit& u) const {
+    const auto d_sum = norm_ == Norm::kBa ? u.d(kArguments + kGate) : u.d(kGate);
+    add_to_d_cell(u, u.vector(kPeephole, peephole_block(kGate)) * d_sum);
+  }
+
+  int cells_ = 0, outputs_ = 0;
+  bool coupled_ = false, peeps_ = false, projects_ = false;
+  Norm norm_ = Norm::kNone;
+  T cell_clip_ = 0, projection_clip_ = 0, epsilon_ = 0;
+  Activation<T> gate_, candidate_, squash_;
 };
 
 }  // namespace torch_ext

@@ -1,9 +1,10 @@
 // What kernels borrow from PyTorch without seeing its headers. Implemented in ops/.
 #pragma once
 
+#include <functional>
 #include <memory>
 
-#include "core/common.h"
+#include "core/precision.h"
 
 namespace torch_ext::runtime {
 
@@ -27,17 +28,29 @@ class Buffer {
 
 // The rest serves the CUDA backend alone.
 
-template <class T>
 struct Matrix {
-  const T* data;
+  const void* data;
+  Format format;
   int64_t rows, columns, row_stride, column_stride = 1;
 
-  TE_INLINE Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  TE_INLINE Matrix transposed() const {
+    return {data, format, columns, rows, column_stride, row_stride};
+  }
+  Matrix part(Range some_rows, Range some_columns) const {
+    const int64_t first = some_rows.begin * row_stride + some_columns.begin * column_stride;
+    return {static_cast<const char*>(data) + first * bytes_of(format),
+            format,
+            some_rows.size(),
+            some_columns.size(),
+            row_stride,
+            column_stride};
+  }
 };
 
-// out = a b, or out += a b, on the current stream.
-template <class T>
-void matmul(T* out, int64_t out_stride, const Matrix<T>& a, const Matrix<T>& b, bool accumulate);
+// Each call of the result sets out = a b, or adds that to it, on the current stream. Half types
+// give a float32 product, which cannot be added.
+std::function<void()> prepare_product(const Matrix& out, const Matrix& a, const Matrix& b,
+                                      bool accumulate = false);
 
 void* current_stream();
 

@@ -3,6 +3,7 @@
 
 #include "cells/activation.h"
 #include "core/batch.h"
+#include "core/precision.h"
 
 namespace torch_ext {
 
@@ -16,13 +17,28 @@ struct Svdf {
   const T* time_weights = nullptr;     // [filters, memory]
   const T* bias = nullptr;             // may be null
   Activation<T> activation;
-  T* saved = nullptr;  // the histories, then the activation's slopes; null in inference
+  Precision precision;
+  Steps<const bool> reset;  // may be null
+  T* saved = nullptr;       // the histories, then the activation's slopes; null in inference
 
   TE_INLINE int64_t filters() const { return units * rank; }
   TE_INLINE int64_t past() const { return memory - 1; }
   TE_INLINE int64_t history_size() const { return (batch.rows + batch.size * past()) * filters(); }
   TE_INLINE int64_t saved_size() const { return history_size() + batch.rows * units; }
   TE_INLINE T* slopes() const { return saved ? saved + history_size() : nullptr; }
+
+  // How many of the oldest values in step t's window lie before a reset, and so count as zero.
+  TE_INLINE int64_t forgotten(int64_t b, int64_t t) const {
+    for (int64_t age = 0; reset.data && age < past() && age <= t; ++age) {
+      if (*batch.at(reset, b, t - age)) return past() - age;
+    }
+    return 0;
+  }
+
+  // The same for the state that a sequence leaves.
+  TE_INLINE int64_t forgotten_at_end(int64_t b, int64_t length) const {
+    return greater(0, forgotten(b, length - 1) - 1);
+  }
 
   // A unit's output, from the sum of its filters and its bias.
   template <class V>

@@ -2,7 +2,7 @@
 // over a span's rows then add to the gradients of the input and the weights.
 #include <algorithm>
 
-#include "cells/all.h"
+#include "cpu/flags.h"
 #include "cpu/gradient_rows.h"
 #include "cpu/linear.h"
 #include "cpu/padding.h"
@@ -12,20 +12,22 @@
 namespace torch_ext::cpu {
 namespace {
 
-template <class Cell, class T = typename Cell::Scalar>
-class BackwardLoop : Slice<Cell> {
-  using Base = Slice<Cell>;
-  using Base::alive, Base::call, Base::cell, Base::direction, Base::members, Base::plan,
-      Base::ranks, Base::schedule, Base::reversed, Base::steps;
+template <class T>
+class BackwardLoop : Slice<T, BackwardRow<T>> {
+  using Base = Slice<T, BackwardRow<T>>;
+  using Base::alive, Base::call, Base::direction, Base::members, Base::plan, Base::ranks,
+      Base::schedule, Base::reversed, Base::steps;
 
  public:
-  BackwardLoop(const Recurrence<Cell>& call, const Schedule& schedule, int direction, Range ranks,
-               int members, const RecurrentBackward<T>& io, const GradientRows<T>& gradients)
-      : Base(call, schedule, direction, ranks, members),
+  BackwardLoop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell, const Schedule& schedule,
+               int direction, Range ranks, int members, const RecurrentBackward<T>& io,
+               const GradientRows<T>& gradients)
+      : Base(call, cell, schedule, direction, ranks, members),
         io_(io),
         gradients_(gradients),
-        carry_stride_(round_up(plan.state_width(), 64 / sizeof(T))),
-        carries_(ranks.size() * carry_stride_) {
+        carry_stride_(round_up(plan.state_size, 64 / sizeof(T))),
+        carries_(ranks.size() * carry_stride_),
+        undropped_(call.dropout ? ranks.size() * carry_stride_ : 0) {
     for (int member = 0; member < members; ++member) {
       for (const Product& product : plan.stages) {
         const Range units = Share{member, members}.template units<T>(product.depth);
@@ -79,12 +81,13 @@ class BackwardLoop : Slice<Cell> {
       const Product& product = plan.stages[stage];
       const int index = member * plan.stages.size + stage;
       const Columns<T>& columns = operands_[index].columns;
-      const T* weight = cell.weights[product.weight] + product.weight_offset();
+      const T* weight = this->weight(product);
       pack_rows(packed_[index].data(), columns, {0, columns.strips()}, product.width(),
                 [&](int64_t k) { return weight + k * product.depth; });
     }
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
       this->load_state(carry(rank), io_.d_final, rank, {member, members});
+      this->store_state(io_.d_restart, nullptr, rank, {member, members});
     }
   }
 
@@ -99,42 +102,60 @@ class BackwardLoop : Slice<Cell> {
   void add_product(int64_t t, int stage, Range span, int member) const {
     const Product& product = plan.stages[stage];
     const Operand<T>& operand = operands_[member * plan.stages.size + stage];
+    const Share share{member, members};
+    const bool drops = call.drops(product), accumulates = stage == 0;
+    const auto destination = [&](int64_t rank) {
+      return stage == 0 ? carry(rank) : gradient(span, t, rank) + product.source;
+    };
     in_groups(alive(t), kRowBlock, [&](Range group) {
       const T* from[kRowBlock];
       T* to[kRowBlock];
       for (int i = 0; i < group.size(); ++i) {
-        T* row = gradient(span, t, group.begin + i);
-        from[i] = row + product.target;
-        to[i] = stage == 0 ? carry(group.begin + i) : row + product.source;
+        const int64_t rank = group.begin + i;
+        from[i] = gradient(span, t, rank) + product.target;
+        to[i] =
+            drops ? undropped_.data() + (rank - ranks.begin) * carry_stride_ : destination(rank);
       }
-      multiply<T>(group.size(), {from}, operand, {to}, stage == 0, 1,
+      multiply<T>(group.size(), {from}, operand, {to}, accumulates && !drops, 1,
                   stage == 0 ? following_records(t, group) : Upcoming<T>{});
+      for (int i = 0; drops && i < group.size(); ++i) {
+        drop(destination(group.begin + i), to[i], this->dropout_row(group.begin + i),
+             call.dropout_scale, share.units<T>(product.depth), accumulates);
+      }
       if (stage > 0 || !call.reset.data) return;
       for (int64_t rank = group.begin; rank < group.end; ++rank) {
-        if (this->cut_before(t, rank)) this->load_state(carry(rank), {}, rank, {member, members});
+        if (this->cut_before(t, rank)) divert_carry(rank, share);
       }
     });
   }
 
+  // At a cut, the gradient goes to the reset state and no further back.
+  void divert_carry(int64_t rank, Share share) const {
+    this->each_state(io_.d_restart, rank, share, [&](T* d_restart, int start, Range units) {
+      T* own = carry(rank) + start;
+      each_vector<T>(units, [&](auto at) TE_LAMBDA {
+        if (d_restart) at.store(d_restart, at.load(d_restart) + at.load(own));
+        at.store(own, Vec<T>{});
+      });
+    });
+  }
+
   __attribute__((noinline)) void apply_cell(int64_t t, int stage, Range span, int member) const {
-    const auto make_row = [&](int64_t rank) {
-      BackwardRow<T> row{this->saved_record(t, rank), gradient(span, t, rank), carry(rank),
-                         nullptr};
-      if (io_.d_output.data) {
-        row.d_output =
-            call.batch.at(io_.d_output, schedule.sequence(rank), t) + direction * plan.outputs;
+    this->run_cell(t, stage, member, [&](int64_t rank) TE_LAMBDA {
+      const int64_t b = schedule.sequence(rank);
+      BackwardRow<T> row{this->saved_record(t, rank), gradient(span, t, rank), carry(rank)};
+      for (int part = 0; part < plan.outputs; ++part) {
+        row.d_outputs[part] = call.step_row(io_.d_outputs[part], part, direction, b, t);
       }
+      row.zoneout = call.zoneout_row(direction, b, t);
       return row;
-    };
-    const Cell local = cell;
-    this->run_cell(t, member, make_row,
-                   [&](const auto& rows) TE_LAMBDA { local.backward(stage, rows); });
+    });
   }
 
   const RecurrentBackward<T>& io_;
   const GradientRows<T>& gradients_;
   const int64_t carry_stride_;
-  runtime::Buffer<T> carries_;
+  runtime::Buffer<T> carries_, undropped_;  // the second holds a product before dropout
   std::vector<runtime::Buffer<T>> packed_;  // by member, then stage
   std::vector<Operand<T>> operands_;
 };
@@ -145,12 +166,14 @@ Tall<const T> field(const T* first_row, int64_t stride, int64_t offset, int64_t 
 }
 
 // The products over one direction's span of gradient rows.
-template <class Cell, class T = typename Cell::Scalar>
+template <class T>
 struct SpanProducts {
-  const Recurrence<Cell>& call;
+  const Recurrence<T>& call;
+  const Schedule& schedule;
   const GradientRows<T>& gradients;
   int direction;
-  Range rows;  // in the schedule's order
+  Range span;
+  Range rows{schedule.row(span.begin, 0), schedule.row(span.end, 0)};
 
   Tall<const T> d_target(const Product& product) const {
     return field<T>(gradients.row(direction, 0), gradients.stride(), product.target,
@@ -161,10 +184,23 @@ struct SpanProducts {
     const Tall<T> result{[&](int64_t row) { return d_input[rows.begin + row]; },
                          call.plan.input_size};
     for (const Product& product : call.plan.inputs) {
-      const T* weight = call.cells[direction].weights[product.weight] + product.weight_offset();
+      const T* weight = static_cast<const T*>(call.matrix(direction, product));
       apply_transposed(rows.size(), d_target(product), weight, result,
                        std::exchange(accumulate, true));
     }
+  }
+
+  // Forward does not save what dropout leaves of a source.
+  Tall<const T> dropped(const Tall<const T>& source) const {
+    const int64_t width = source.width;
+    const runtime::Buffer<T> copy(rows.size() * width);
+    for (int64_t t = span.begin, row = 0; t < span.end; ++t) {
+      for (int64_t rank = 0; rank < schedule.alive(t, {0, call.batch.size}).end; ++rank, ++row) {
+        drop(copy.data() + row * width, source.row(row),
+             call.dropout_row(direction, schedule.sequence(rank)), call.dropout_scale, {0, width});
+      }
+    }
+    return {[=](int64_t row) { return copy.data() + row * width; }, width};
   }
 
   void weight_gradients(const std::vector<const T*>& input, T* const* d_weights,
@@ -179,7 +215,8 @@ struct SpanProducts {
       through(product, {[&](int64_t row) { return input[rows.begin + row]; }, product.depth});
     }
     for (const Product& product : plan.stages) {
-      through(product, field(records, plan.record_width, product.source, product.depth));
+      const Tall<const T> source = field(records, plan.record_width, product.source, product.depth);
+      through(product, call.drops(product) ? dropped(source) : source);
     }
     for (const Reduction& reduction : plan.reductions) {
       const auto [first, second] = reduction.destinations(d_weights);
@@ -197,37 +234,34 @@ struct SpanProducts {
 };
 
 }  // namespace
-}  // namespace torch_ext::cpu
 
-namespace torch_ext::backend {
-
-template <class Cell, class T>
-void recurrent_backward(const Recurrence<Cell>& call, const RecurrentBackward<T>& io) {
-  const cpu::Schedule schedule(call.batch);
-  const cpu::GradientRows<T> gradients(call.plan, call.directions, schedule);
-  cpu::Slices<cpu::BackwardLoop<Cell>> loops(call, schedule, io, gradients);
-  cpu::clear_padding(call.batch, schedule.live_rows(), io.d_input, call.plan.input_size);
-  const auto input = schedule.addresses(call.batch, call.input);
+template <class T>
+void backward_loop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell,
+                   const RecurrentBackward<T>& io) {
+  const Schedule schedule(call.batch);
+  const GradientRows<T> gradients(call.plan, call.directions, schedule);
+  Slices<BackwardLoop<T>> loops(call, cell, schedule, io, gradients);
+  clear_padding(call.batch, schedule.live_rows(), io.d_input, call.plan.input_size);
+  const auto input = schedule.addresses(call.batch, typed<const T>(call.input));
   const auto d_input =
       io.d_input.data ? schedule.addresses(call.batch, io.d_input) : std::vector<T*>{};
   for (int64_t round = 0; round < gradients.rounds(); ++round) {
     loops.run(round);
     for (int direction = 0; direction < call.directions; ++direction) {
-      const Range span = gradients.span(call.reversed(direction), round);
-      const cpu::SpanProducts<Cell> products{
-          call, gradients, direction, {schedule.row(span.begin, 0), schedule.row(span.end, 0)}};
+      const SpanProducts<T> products{call, schedule, gradients, direction,
+                                     gradients.span(call.reversed(direction), round)};
       // Two directions meet in the middle; from there each adds to what the other has written.
       const bool met = call.directions == 2 && 2 * round + direction >= gradients.rounds();
       if (io.d_input.data) products.input_gradient(d_input, met);
-      if (io.d_weights[0][kRecurrentWeight]) {
-        products.weight_gradients(input, io.d_weights[direction], round > 0);
-      }
+      if (io.wants_weights) products.weight_gradients(input, io.d_weights[direction], round > 0);
     }
   }
 }
 
-#define TE_INSTANTIATE(Cell) \
-  template void recurrent_backward(const Recurrence<Cell>&, const RecurrentBackward<Cell::Scalar>&);
-TE_FOR_EACH_CELL(TE_INSTANTIATE)
+#define TE_INSTANTIATE(T)                                                      \
+  template void backward_loop(const Recurrence<T>&, CellSteps<BackwardRow<T>>, \
+                              const RecurrentBackward<T>&);
+TE_INSTANTIATE(float)
+TE_INSTANTIATE(double)
 
-}  // namespace torch_ext::backend
+}  // namespace torch_ext::cpu

@@ -1,26 +1,26 @@
 // The forward time loop. Inputs are projected a chunk of steps at a time, so that the sums are
 // still in cache when the recurrence reaches them.
-#include "cells/all.h"
+#include "cpu/flags.h"
 #include "cpu/padding.h"
 #include "cpu/slice.h"
 
 namespace torch_ext::cpu {
 namespace {
 
-template <class Cell, class T = typename Cell::Scalar>
-class ForwardLoop : Slice<Cell> {
-  using Base = Slice<Cell>;
-  using Base::alive, Base::call, Base::cell, Base::direction, Base::members, Base::plan,
-      Base::ranks, Base::schedule, Base::steps, Base::time;
+template <class T>
+class ForwardLoop : Slice<T, ForwardRow<T>> {
+  using Base = Slice<T, ForwardRow<T>>;
+  using Base::alive, Base::call, Base::direction, Base::members, Base::plan, Base::ranks,
+      Base::schedule, Base::steps, Base::time, Base::weight;
 
  public:
-  ForwardLoop(const Recurrence<Cell>& call, const Schedule& schedule, int direction, Range ranks,
-              int members, const RecurrentForward<T>& io)
-      : Base(call, schedule, direction, ranks, members),
+  ForwardLoop(const Recurrence<T>& call, CellSteps<ForwardRow<T>> cell, const Schedule& schedule,
+              int direction, Range ranks, int members, const RecurrentForward& io)
+      : Base(call, cell, schedule, direction, ranks, members),
         io_(io),
         chunk_(greater(1, lesser(steps, kChunkRows / greater(1, ranks.size())))),
         packs_(steps * ranks.size() >= kRowsWorthPacking),
-        state_stride_(round_up(plan.state_width(), kAlignment)),
+        state_stride_(round_up(plan.state_size, kAlignment)),
         record_stride_(round_up(plan.record_width, kAlignment)),
         operands_(members),
         memory_(lay_out(nullptr)) {
@@ -52,7 +52,7 @@ class ForwardLoop : Slice<Cell> {
   static constexpr int64_t kChunkRows = 64, kAlignment = 64 / sizeof(T);
 
   struct Operands {
-    Operand<T> inputs[2], stages[2];
+    Operand<T> inputs[kMaxProducts], stages[kMaxProducts];
   };
 
   // Places everything in `memory` and returns the size that takes.
@@ -64,6 +64,7 @@ class ForwardLoop : Slice<Cell> {
     last_states_ = take(ranks.size() * state_stride_);
     // One more step than a chunk, since a chunk's last step writes the next one's state.
     if (!call.saved) ring_ = take((chunk_ + 1) * ranks.size() * record_stride_);
+    if (call.dropout) dropped_ = take(members * lesser(ranks.size(), kRowBlock) * state_stride_);
     for (int member = 0; member < members; ++member) {
       each_product(member, [&](const Product& product, Operand<T>& operand) {
         const Range units = Share{member, members}.template units<T>(product.block);
@@ -79,10 +80,6 @@ class ForwardLoop : Slice<Cell> {
   void each_product(int member, const Body& body) {
     for (int i = 0; i < plan.inputs.size; ++i) body(plan.inputs[i], operands_[member].inputs[i]);
     for (int i = 0; i < plan.stages.size; ++i) body(plan.stages[i], operands_[member].stages[i]);
-  }
-
-  const T* weight(const Product& product) const {
-    return cell.weights[product.weight] + product.weight_offset();
   }
 
   void pack(int member) {
@@ -130,12 +127,12 @@ class ForwardLoop : Slice<Cell> {
       for (int64_t rank = live.begin; rank < live.end; ++rank) {
         T* record = current[rank];
         if (this->cut_before(t, rank)) {
-          this->load_state(record + plan.state, {}, rank, share);
+          this->load_state(record + plan.state, io_.restart, rank, share);
         } else if (t == (this->reversed() ? schedule.length(rank) - 1 : 0)) {
           this->load_state(record + plan.state, io_.initial, rank, share);
         }
-        zero(record + plan.blank, blank);
-        inputs[count] = call.batch.at(call.input, schedule.sequence(rank), t);
+        zero(record + plan.sums_width, blank);
+        inputs[count] = call.batch.at(typed<const T>(call.input), schedule.sequence(rank), t);
         targets[count] = record;
         if (++count == kRowBlock) flush();
       }
@@ -148,9 +145,18 @@ class ForwardLoop : Slice<Cell> {
     const Records current = records(visit);
     in_groups(alive(time(visit)), kRowBlock, [&](Range group) {
       T* rows[kRowBlock];
-      for (int i = 0; i < group.size(); ++i) rows[i] = current[group.begin + i];
-      multiply<T>(group.size(), {rows, product.source}, operands_[member].stages[stage],
-                  {rows, product.target}, true);
+      const T* sources[kRowBlock];
+      for (int i = 0; i < group.size(); ++i) {
+        rows[i] = current[group.begin + i];
+        sources[i] = rows[i] + product.source;
+      }
+      for (int i = 0; call.drops(product) && i < group.size(); ++i) {
+        T* own = dropped_ + (member * lesser(ranks.size(), kRowBlock) + i) * state_stride_;
+        drop(own, std::exchange(sources[i], own), this->dropout_row(group.begin + i),
+             call.dropout_scale, {0, product.depth});
+      }
+      multiply<T>(group.size(), {sources}, operands_[member].stages[stage], {rows, product.target},
+                  true);
     });
   }
 
@@ -159,16 +165,16 @@ class ForwardLoop : Slice<Cell> {
     const bool more = visit + 1 < steps;
     const Records current = records(visit), following = more ? records(visit + 1) : current;
     const int64_t continuing = more ? alive(time(visit + 1)).end : 0;
-    const auto make_row = [&](int64_t rank) {
+    this->run_cell(t, stage, member, [&](int64_t rank) TE_LAMBDA {
+      const int64_t b = schedule.sequence(rank);
       const bool flows = rank < continuing && !this->cut_before(time(visit + 1), rank);
-      T* next = flows ? following[rank] + plan.state : last_state(rank);
-      if (!io_.output.data) return ForwardRow<T>{current[rank], next, next};
-      T* output = call.batch.at(io_.output, schedule.sequence(rank), t);
-      return ForwardRow<T>{current[rank], next, output + direction * plan.outputs};
-    };
-    const Cell local = cell;  // stores cannot alias a copy, so its fields may stay in registers
-    this->run_cell(t, member, make_row,
-                   [&](const auto& rows) TE_LAMBDA { local.forward(stage, rows); });
+      ForwardRow<T> row{current[rank], flows ? following[rank] + plan.state : last_state(rank)};
+      for (int part = 0; part < plan.outputs; ++part) {
+        row.outputs[part] = call.step_row(io_.outputs[part], part, direction, b, t);
+      }
+      row.zoneout = call.zoneout_row(direction, b, t);
+      return row;
+    });
   }
 
   void finish(Share share) const {
@@ -178,31 +184,34 @@ class ForwardLoop : Slice<Cell> {
     }
   }
 
-  const RecurrentForward<T>& io_;
+  const RecurrentForward& io_;
   const int64_t chunk_;  // steps
   const bool packs_;
   const int64_t state_stride_, record_stride_;
   T* last_states_ = nullptr;
-  T* ring_ = nullptr;  // inference's records
+  T* ring_ = nullptr;     // inference's records
+  T* dropped_ = nullptr;  // each member's copy of a product's sources, after dropout
   std::vector<Operands> operands_;
   runtime::Buffer<T> memory_;
 };
 
 }  // namespace
-}  // namespace torch_ext::cpu
 
-namespace torch_ext::backend {
-
-template <class Cell, class T>
-void recurrent_forward(const Recurrence<Cell>& call, const RecurrentForward<T>& io) {
-  const cpu::Schedule schedule(call.batch);
-  cpu::clear_padding(call.batch, schedule.live_rows(), io.output,
-                     call.directions * call.plan.outputs);
-  cpu::Slices<cpu::ForwardLoop<Cell>>(call, schedule, io).run();
+template <class T>
+void forward_loop(const Recurrence<T>& call, CellSteps<ForwardRow<T>> cell,
+                  const RecurrentForward& io) {
+  const Schedule schedule(call.batch);
+  for (int part = 0; part < call.plan.outputs; ++part) {
+    clear_padding(call.batch, schedule.live_rows(), typed<T>(io.outputs[part]),
+                  call.directions * call.plan.states[part].width);
+  }
+  Slices<ForwardLoop<T>>(call, cell, schedule, io).run();
 }
 
-#define TE_INSTANTIATE(Cell) \
-  template void recurrent_forward(const Recurrence<Cell>&, const RecurrentForward<Cell::Scalar>&);
-TE_FOR_EACH_CELL(TE_INSTANTIATE)
+#define TE_INSTANTIATE(T)                                                    \
+  template void forward_loop(const Recurrence<T>&, CellSteps<ForwardRow<T>>, \
+                             const RecurrentForward&);
+TE_INSTANTIATE(float)
+TE_INSTANTIATE(double)
 
-}  // namespace torch_ext::backend
+}  // namespace torch_ext::cpu

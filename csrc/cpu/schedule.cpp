@@ -49,7 +49,7 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
   if (threads == 1) return {};
 
   const int unit_vectors = ceil_div(plan.stages[0].block, lanes);
-  const int phases = plan.stages.size + plan.needs_whole_rows;
+  const int phases = plan.stages.size + plan.needs_whole_rows();
   Division best;
   double best_cycles = std::numeric_limits<double>::infinity();
   for (int members = 1; members <= lesser(threads, unit_vectors); ++members) {
@@ -61,7 +61,7 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     double cycles = std::max(vectors * slice_rows / 2, fetch * steps) + fetch * steps / 8;
     cycles += input_vectors * slice_rows / 2 + (vectors + input_vectors) * kPackCycles;
     if (members > 1) {
-      const double exchange = slice_rows * unit_vectors * (plan.needs_whole_rows ? 60 : 15);
+      const double exchange = slice_rows * unit_vectors * (plan.needs_whole_rows() ? 60 : 15);
       cycles += (kSyncCycles + 50 * members) * phases * steps + exchange;
     }
     if (cycles < best_cycles) {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cells/cell.h"
+#include "cells/plan.h"
 #include "core/batch.h"
 
 namespace torch_ext::cpu {

@@ -145,6 +145,25 @@ class Layout {
   std::vector<int64_t> first_rows_, sequences_;
 };
 
+// Calls body(run, forgotten) on the runs of steps whose windows resets shorten by as much.
+template <class T, class Body>
+void each_run(const Svdf<T>& call, int64_t b, Range steps, const Body& body) {
+  if (!call.reset.data) return body(steps, 0);
+  for (int64_t begin = steps.begin, end; begin < steps.end; begin = end) {
+    const int64_t forgotten = call.forgotten(b, begin);
+    for (end = begin + 1; end < steps.end && call.forgotten(b, end) == forgotten;) ++end;
+    body(Range{begin, end}, forgotten);
+  }
+}
+
+// Zeroes the columns of a state [filter][memory] that lie before a reset.
+template <class T>
+void forget(const Svdf<T>& call, int64_t b, T* state) {
+  const int64_t count = call.forgotten_at_end(b, call.batch.length(b));
+  for (int64_t f = 0; count > 0 && f < call.filters(); ++f)
+    zero(state + f * call.memory, {0, count});
+}
+
 template <class T>
 struct Weights {
   runtime::Buffer<T> taps, reordered;
@@ -163,10 +182,11 @@ struct Weights {
 
 template <class T>
 void filter_forward(const Svdf<T> call, const Layout<T>& layout, const T* taps, const T* history,
-                    const Steps<T> output, int64_t b, Range steps) {
+                    const Steps<T> output, int64_t b, Range steps, int64_t forgotten) {
   const int64_t filters = call.filters(), units = call.units;
   T* const slopes = call.saved ? call.slopes() + layout.row(b, 0) * units : nullptr;
-  history += layout.start(b) * filters;
+  history += (layout.start(b) + forgotten) * filters;
+  taps += forgotten * filters;
   unrolled(steps, [&](int64_t t, auto size) TE_LAMBDA {
     constexpr int kCount = decltype(size)::value;
     T* rows[kCount];
@@ -174,8 +194,8 @@ void filter_forward(const Svdf<T> call, const Layout<T>& layout, const T* taps, 
     each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
       Vec<T> sums[kCount] = {};
       for (int64_t first = 0; first < filters; first += units) {
-        correlate<T>(sums, at, taps + first, filters, call.memory, history + t * filters + first,
-                     filters);
+        correlate<T>(sums, at, taps + first, filters, call.memory - forgotten,
+                     history + t * filters + first, filters);
       }
       const Vec<T> bias = call.bias ? at.load(call.bias) : Vec<T>{};
       TE_UNROLL for (int i = 0; i < kCount; ++i) {
@@ -233,16 +253,19 @@ void add_tap_gradients(const Svdf<T> call, const T* d_sums, const T* history, Ra
   }
 }
 
+// Sets the rows of the steps whose windows are whole and zeroes the others, or sets the others.
 template <class T>
 void sum_gradients(const Svdf<T>& call, const Layout<T>& layout, const Steps<const T>& d_output,
-                   T* d_sums) {
+                   T* d_sums, bool whole) {
   const int64_t units = call.units;
   for (int64_t b = 0; b <= call.batch.size; ++b) {
     zero(d_sums + layout.start(b) * units, {0, call.past() * units});
   }
   layout.each_piece(units * sizeof(T), [&](int64_t b, Range steps) {
     for (int64_t t = steps.begin; t < steps.end; ++t) {
-      const T* from = d_output.data ? call.batch.at(d_output, b, t) : nullptr;
+      const bool wanted = whole == (call.forgotten(b, t) == 0);
+      if (!wanted && !whole) continue;
+      const T* from = wanted && d_output.data ? call.batch.at(d_output, b, t) : nullptr;
       const T* slope = call.slopes() + layout.row(b, t) * units;
       T* to = d_sums + (layout.start(b) + call.past() + t) * units;
       each_vector<T>({0, units}, [&](auto at) TE_LAMBDA {
@@ -252,17 +275,47 @@ void sum_gradients(const Svdf<T>& call, const Layout<T>& layout, const Steps<con
   });
 }
 
+// Adds the terms of the windows that resets shorten, which the loops above have taken as zero.
+// Each thread has units of its own. `d_taps` may be null.
+template <class T>
+void add_short_windows(const Svdf<T>& call, const Layout<T>& layout, const T* taps, const T* d_sums,
+                       T* d_history, T* d_taps) {
+  const int64_t filters = call.filters(), units = call.units;
+  const int threads = threads_for(double(layout.live_rows()) * filters * call.memory, kByteGrain);
+  parallel(threads, [&](int64_t part) {
+    const Range own = split(units, part, threads, 64 / sizeof(T));
+    for (int64_t b = 0; b < call.batch.size; ++b) {
+      for (int64_t t = 0; t < call.batch.length(b); ++t) {
+        const int64_t forgotten = call.forgotten(b, t), start = layout.start(b) + t;
+        if (forgotten == 0) continue;
+        each_vector<T>(own, [&](auto at) TE_LAMBDA {
+          const Vec<T> d_sum = at.load(d_sums + (start + call.past()) * units);
+          for (int64_t tap = forgotten * filters; tap < call.memory * filters; tap += units) {
+            const int64_t value = start * filters + tap;
+            at.store(d_history + value, at.load(d_history + value) + d_sum * at.load(taps + tap));
+            if (!d_taps) continue;
+            at.store(d_taps + tap, at.load(d_taps + tap) + d_sum * at.load(call.saved + value));
+          }
+        });
+      }
+    }
+  });
+}
+
+template <class T>
+void tap_gradients(const Svdf<T>& call, const Layout<T>& layout, const T* d_sums, T* d_taps) {
+  const int64_t count = call.filters() * call.memory;
+  const int64_t windows = greater(0, layout.positions() - call.past());
+  parallel_sum<T>(
+      windows, threads_for(double(windows) * count, kMultiplyAddGrain), count, d_taps, false,
+      [&](Range starts, T* sums) { add_tap_gradients(call, d_sums, call.saved, starts, sums); });
+}
+
 template <class T>
 void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layout<T>& layout,
-                      const T* d_sums, const T* d_history) {
-  const int64_t filters = call.filters(), tap_count = filters * call.memory;
-  const int64_t windows = greater(0, layout.positions() - call.past());
-  const runtime::Buffer<T> d_taps(tap_count), reordered(filters * call.input_size);
-  parallel_sum<T>(windows, threads_for(double(windows) * tap_count, kMultiplyAddGrain), tap_count,
-                  d_taps.data(), false, [&](Range starts, T* sums) {
-                    add_tap_gradients(call, d_sums, call.saved, starts, sums);
-                  });
-  layout.from_positions(d_taps.data(), call.memory, io.d_time_weights);
+                      const T* d_sums, const T* d_history, const T* d_taps) {
+  const runtime::Buffer<T> reordered(call.filters() * call.input_size);
+  layout.from_positions(d_taps, call.memory, io.d_time_weights);
   weight_gradient(layout.live_rows(), layout.features(d_history),
                   layout.steps(call.input, call.input_size), reordered.data(), false);
   layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
@@ -294,10 +347,13 @@ void svdf_forward(const Svdf<T>& call, const SvdfForward<T>& io) {
       cpu::zero(own, {0, call.past() * filters});
     }
     layout.from_positions(own + call.batch.length(b) * filters, call.past(), io.final + offset);
+    cpu::forget(call, b, io.final + offset);
   });
   cpu::clear_padding(call.batch, layout.live_rows(), io.output, call.units);
   layout.each_piece(filters * call.memory, [&](int64_t b, Range steps) {
-    cpu::filter_forward(call, layout, weights.taps.data(), history, io.output, b, steps);
+    cpu::each_run(call, b, steps, [&](Range run, int64_t forgotten) {
+      cpu::filter_forward(call, layout, weights.taps.data(), history, io.output, b, run, forgotten);
+    });
   });
 }
 
@@ -308,18 +364,26 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
   const int64_t filters = call.filters(), positions = layout.positions();
   const runtime::Buffer<T> d_sums((positions + call.past()) * call.units);
   const runtime::Buffer<T> d_history(positions * filters);
+  const runtime::Buffer<T> d_taps(io.d_time_weights ? filters * call.memory : 0);
 
-  cpu::sum_gradients(call, layout, io.d_output, d_sums.data());
+  cpu::sum_gradients(call, layout, io.d_output, d_sums.data(), /*whole=*/true);
   const int threads =
       cpu::threads_for(double(positions) * filters * call.memory, cpu::kMultiplyAddGrain);
   cpu::parallel_ranges(positions, threads, [&](Range range) {
     cpu::filter_backward(call, weights.taps.data(), d_sums.data(), d_history.data(), range);
   });
+  if (io.d_time_weights) cpu::tap_gradients<T>(call, layout, d_sums.data(), d_taps.data());
+  if (call.reset.data) {
+    cpu::sum_gradients(call, layout, io.d_output, d_sums.data(), /*whole=*/false);
+    cpu::add_short_windows<T>(call, layout, weights.taps.data(), d_sums.data(), d_history.data(),
+                              d_taps.data());
+  }
   layout.each_state([&](int64_t b, int64_t offset) {
     T* own = d_history.data() + layout.start(b) * filters;
     if (io.d_final) {
-      layout.to_positions(io.d_final + offset, call.past(), own + call.batch.length(b) * filters,
-                          /*accumulate=*/true);
+      const int64_t length = call.batch.length(b), skipped = call.forgotten_at_end(b, length);
+      layout.to_positions(io.d_final + offset + skipped, call.past() - skipped,
+                          own + (length + skipped) * filters, /*accumulate=*/true);
     }
     if (io.d_initial) layout.from_positions(own, call.past(), io.d_initial + offset);
   });
@@ -329,7 +393,7 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
                           weights.features, layout.steps(io.d_input, call.input_size), false);
   }
   if (io.d_time_weights) {
-    cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data());
+    cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data(), d_taps.data());
   }
 }
 

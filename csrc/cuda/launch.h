@@ -6,8 +6,7 @@
 #include <cuda_runtime.h>
 
 #include "core/runtime.h"
-
-#define TE_DEVICE __device__ __forceinline__
+#include "cuda/instructions.h"
 
 namespace torch_ext::cuda {
 
@@ -39,6 +38,9 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 }
 
 inline int processors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// Whether the device has tensor cores for TF32 and both half types, as from sm_80 on.
+inline bool has_tensor_cores() { return device_attribute(cudaDevAttrComputeCapabilityMajor) >= 8; }
 
 inline int64_t shared_limit() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kReservedShared;

@@ -1,4 +1,4 @@
-// The forward and the backward walk along a sequence, in the form that both drivers run.
+// The forward and the backward walk, in the form that the persistent and stepwise drivers run.
 //
 // Each sequence has a work row, in shared or in global memory. A pass alternates ticks, which run
 // the cell on that row, with links, the matrix products, which are the driver's:
@@ -6,77 +6,79 @@
 // for a cell with two stages. The first tick takes the state in and the last hands it out.
 #pragma once
 
-#include "core/recurrent.h"
+#include "cells/record.h"
+#include "cells/step.h"
 #include "cuda/team.h"
 
 namespace torch_ext::cuda {
 
 // work[target, +matrix.columns) (+)= work[source, +matrix.rows) matrix.
-template <class T>
 struct Link {
-  runtime::Matrix<T> matrix;
+  Matrix matrix;
   int source, target;
-  bool accumulate;
+  bool accumulate, drops;
 };
 
-// A product's weight as it is stored: [width, depth].
-template <class Cell, class T = typename Cell::Scalar>
-TE_INLINE runtime::Matrix<T> weight_of(const Cell& cell, const Product& product) {
-  return {cell.weights[product.weight] + product.weight_offset(), product.width(), product.depth,
-          greater(1, product.depth)};
-}
-
-template <class Cell, class T = typename Cell::Scalar>
-struct Pass {
-  using Scalar = T;
-  Recurrence<Cell> call;
+template <class Cell, class Walk, class T = typename Cell::Scalar>
+struct Pass : Walk {
+  using Walk::call;
+  Cell cells[2];
 
   TE_INLINE int links() const { return call.plan.stages.size; }
 
+  // Dropout acts on h: forward that is the link's source, and backward its result.
+  TE_DEVICE T source(const Walker& own, const Link& link, const T* work, int k) const {
+    const T value = work[link.source + k];
+    return link.drops && !Walk::kBackward ? value * this->dropout(own, k) : value;
+  }
+
+  TE_DEVICE void deliver(const Walker& own, const Link& link, T* work, int column, T sum) const {
+    if (link.drops && Walk::kBackward) sum *= this->dropout(own, column);
+    T& target = work[link.target + column];
+    target = link.accumulate ? target + sum : sum;
+  }
+
  protected:
-  // The row of step t in a [directions, batch.rows, width] array.
-  template <class U>
-  TE_DEVICE U* row(U* data, int width, const Team& team, int64_t t) const {
-    U* own = data + team.direction * call.batch.rows * width;
-    return call.batch.at(as_steps(call.batch, own, width), team.b, t);
+  template <class Row>
+  TE_DEVICE void run_cell(const Team& team, bool live, int stage, const Row& row) const {
+    const TeamLanes<T> lanes{team, live, call.precision.stored};
+    const RecordUnits<T, Row, TeamLanes<T>> units{call.plan, call.weights[team.direction], row,
+                                                  lanes};
+    if constexpr (Walk::kBackward) {
+      step_backward(cells[team.direction], stage, units);
+    } else {
+      step_forward(cells[team.direction], stage, units);
+    }
   }
 
-  // Element i of h followed by c; null if the caller has no such part.
-  template <class U>
-  TE_DEVICE U* state_at(const States<U>& states, const Team& team, int i) const {
-    const int part = i >= call.plan.outputs;
-    U* state = call.state_row(states, part, team.direction, team.b);
-    return state ? state + i - part * call.plan.outputs : nullptr;
-  }
-
-  TE_DEVICE T load_state(const States<const T>& states, const Team& team, int i) const {
-    const T* element = state_at(states, team, i);
-    return element ? *element : T(0);
-  }
-
-  TE_DEVICE bool cut_before(const Team& team, int64_t t) const {
-    return call.cut_before(team.direction, team.b, t, team.length);
+  // Calls body(part, unit, its place among all the states).
+  template <class Body>
+  TE_DEVICE void each_state(const Team& team, const Body& body) const {
+    for (int part = 0; part < Cell::kStates; ++part) {
+      const StatePart own = call.plan.states[part];
+      team.each(own.width, [&](int unit) { body(part, unit, own.start + unit); });
+    }
   }
 };
 
-// Work row: [record | outgoing state].
+// Work row: [record | outgoing states].
 template <class Cell, class T = typename Cell::Scalar>
-struct ForwardPass : Pass<Cell> {
-  using Pass<Cell>::call;
-  RecurrentForward<T> io;
-  T* records;  // hold the input products, and are completed when the call saves
+struct ForwardPass : Pass<Cell, ForwardWalk<T>> {
+  using ForwardWalk<T>::call;
+  using ForwardWalk<T>::io;
+  using ForwardWalk<T>::visits;
 
-  TE_INLINE int work_width() const { return call.plan.record_width + call.plan.state_width(); }
+  TE_INLINE int work_width() const { return call.plan.record_width + call.plan.state_size; }
 
-  TE_INLINE Link<T> link(int direction, int index) const {
+  TE_INLINE Link link(int direction, int index) const {
     const Product& product = call.plan.stages[index];
-    return {weight_of(call.cells[direction], product).transposed(), product.source, product.target,
-            true};
+    return {this->weight(direction, product).transposed(), product.source, product.target, true,
+            call.drops(product)};
   }
 
   TE_DEVICE void tick(const Team& team, T* work, int64_t visit, int index) const {
-    if (index > 0 || visit > 0) {
-      run_cell(team, work, index ? visit : visit - 1, (index ? index : this->links()) - 1);
+    if (index > 0 || visit > visits.begin) {
+      step(team, work, index ? visit : visit - 1, (index ? index : this->links()) - 1);
     }
     if (index > 0) return;
     __syncthreads();
@@ -84,62 +86,56 @@ struct ForwardPass : Pass<Cell> {
   }
 
  private:
-  TE_DEVICE int64_t time(const Team& team, int64_t visit) const {
-    return call.reversed(team.direction) ? team.length - 1 - visit : visit;
-  }
-
-  TE_DEVICE T* record(const Team& team, int64_t visit) const {
-    if (!team.has(visit)) return nullptr;
-    return this->row(records, call.plan.record_width, team, time(team, visit));
-  }
-
-  TE_DEVICE void run_cell(const Team& team, T* work, int64_t visit, int stage) const {
-    T* next = work + call.plan.record_width;
-    T* output = next;
-    if (io.output.data && team.has(visit)) {
-      output = call.batch.at(io.output, team.b, time(team, visit));
-      output += team.direction * call.plan.outputs;
+  TE_DEVICE void step(const Team& team, T* work, int64_t visit, int stage) const {
+    ForwardRow<T> row{work, work + call.plan.record_width};
+    const bool live = this->has(team, visit);
+    if (live) {
+      const int64_t t = this->time(team, visit);
+      unroll<Cell::kStates>([&](auto part) {
+        row.outputs[part] = call.step_row(io.outputs[part], part, team.direction, team.b, t);
+      });
+      row.zoneout = call.zoneout_row(team.direction, team.b, t);
     }
-    call.cells[team.direction].forward(
-        stage, TeamRow<T, ForwardRow<T>>{team, team.has(visit), {work, next, output}});
+    this->run_cell(team, live, stage, row);
   }
 
   // Puts the finished record away, and starts the next one or hands the state out.
   TE_DEVICE void turn(const Team& team, T* work, int64_t visit) const {
     const Plan& plan = call.plan;
-    T* finished = call.saved ? record(team, visit - 1) : nullptr;
-    const T *current = record(team, visit), *following = record(team, visit + 1);
-    const bool cut = current && this->cut_before(team, time(team, visit));
-    team.each(plan.record_width, [&](int i) {
+    const bool saves = call.saved && this->has(team, visit - 1), goes_on = this->has(team, visit);
+    T* finished = saves ? this->record(team, this->time(team, visit - 1)) : nullptr;
+    const T* sums = goes_on ? this->sums_row(team, visit) : nullptr;
+    const T* following = this->has(team, visit + 1) ? this->sums_row(team, visit + 1) : nullptr;
+    team.each(plan.state, [&](int i) {
       if (finished) finished[i] = work[i];
-      if (i < plan.state) {
-        if (following) prefetch(following + i);
-        if (current) work[i] = current[i];
-        return;
-      }
-      const int unit = i - plan.state;
+      if (following && i < plan.sums_width) prefetch(following + i);
+      work[i] = sums && i < plan.sums_width ? sums[i] : T(0);
+    });
+    const bool cut = goes_on && this->cut_before(team, this->time(team, visit));
+    this->each_state(team, [&](int part, int unit, int i) {
+      if (finished) finished[plan.state + i] = work[plan.state + i];
       const T state =
-          visit == 0 ? this->load_state(io.initial, team, unit) : work[plan.record_width + unit];
-      work[i] = cut ? T(0) : state;
-      if (!current) *this->state_at(io.final, team, unit) = state;
+          visit == visits.begin ? this->first_state(team, part, unit) : work[plan.record_width + i];
+      work[plan.state + i] = cut ? this->load_state(io.restart, team, part, unit) : state;
+      if (!goes_on) this->hand_out(team, part, unit, state);
     });
   }
 };
 
 // Work row: [gradient row | carry]. Visits and stages run against the forward order.
 template <class Cell, class T = typename Cell::Scalar>
-struct BackwardPass : Pass<Cell> {
-  using Pass<Cell>::call;
-  RecurrentBackward<T> io;
-  T* gradients;  // [directions, batch.rows, plan.gradient_width]
+struct BackwardPass : Pass<Cell, BackwardWalk<T>> {
+  using BackwardWalk<T>::call;
+  using BackwardWalk<T>::io;
 
-  TE_INLINE int work_width() const { return call.plan.gradient_width + call.plan.state_width(); }
+  TE_INLINE int work_width() const { return call.plan.gradient_width + call.plan.state_size; }
 
-  TE_INLINE Link<T> link(int direction, int index) const {
+  TE_INLINE Link link(int direction, int index) const {
     const int stage = this->links() - 1 - index;
     const Product& product = call.plan.stages[stage];
-    return {weight_of(call.cells[direction], product), product.target,
-            stage == 0 ? call.plan.gradient_width : product.source, stage == 0};
+    return {this->weight(direction, product), product.target,
+            stage == 0 ? call.plan.gradient_width : product.source, stage == 0,
+            call.drops(product)};
   }
 
   TE_DEVICE void tick(const Team& team, T* work, int64_t visit, int index) const {
@@ -147,50 +143,44 @@ struct BackwardPass : Pass<Cell> {
       if (visit <= team.length) turn(team, work, visit);
       __syncthreads();
     }
-    BackwardRow<T> row{call.saved, work, work + call.plan.gradient_width, nullptr};
-    if (team.has(visit)) {
-      row.record = record(team, visit);
-      if (io.d_output.data) row.d_output = d_output(team, visit);
+    BackwardRow<T> row{call.saved, work, work + call.plan.gradient_width};
+    const bool live = this->has(team, visit);
+    if (live) {
+      const int64_t t = this->time(team, visit);
+      row.record = this->record(team, t);
+      unroll<Cell::kStates>([&](auto part) {
+        row.d_outputs[part] = call.step_row(io.d_outputs[part], part, team.direction, team.b, t);
+      });
+      row.zoneout = call.zoneout_row(team.direction, team.b, t);
     }
-    call.cells[team.direction].backward(this->links() - 1 - index,
-                                        TeamRow<T, BackwardRow<T>>{team, team.has(visit), row});
+    this->run_cell(team, live, this->links() - 1 - index, row);
   }
 
  private:
-  TE_DEVICE int64_t time(const Team& team, int64_t visit) const {
-    return call.reversed(team.direction) ? visit : team.length - 1 - visit;
-  }
-
-  TE_DEVICE const T* record(const Team& team, int64_t visit) const {
-    return this->row(call.saved, call.plan.record_width, team, time(team, visit));
-  }
-
-  TE_DEVICE const T* d_output(const Team& team, int64_t visit) const {
-    return call.batch.at(io.d_output, team.b, time(team, visit)) +
-           team.direction * call.plan.outputs;
-  }
-
   // Puts the finished gradient row away, and takes the carry in, cuts it or hands it out.
   TE_DEVICE void turn(const Team& team, T* work, int64_t visit) const {
     const Plan& plan = call.plan;
     bool cut = false;
     if (visit > 0) {
-      const int64_t t = time(team, visit - 1);
-      T* finished = this->row(gradients, plan.gradient_width, team, t);
+      const int64_t t = this->time(team, visit - 1);
+      T* finished = this->gradient(team, t);
       team.each(plan.gradient_width, [&](int i) { finished[i] = work[i]; });
       cut = this->cut_before(team, t);
     }
     T* carry = work + plan.gradient_width;
-    team.each(plan.state_width(), [&](int unit) {
-      if (visit == 0 || cut) carry[unit] = cut ? T(0) : this->load_state(io.d_final, team, unit);
-      if (visit < team.length) return;
-      if (T* d_initial = this->state_at(io.d_initial, team, unit)) *d_initial = carry[unit];
+    this->each_state(team, [&](int part, int unit, int i) {
+      if (visit == 0) carry[i] = this->load_state(io.d_final, team, part, unit);
+      if (cut) carry[i] = this->divert(team, part, unit, carry[i]);
+      if (visit == team.length) this->store_state(io.d_initial, team, part, unit, carry[i]);
     });
-    if (!team.has(visit + 1)) return;
-    const T* following = record(team, visit + 1);
+    if (!this->has(team, visit + 1)) return;
+    const int64_t t = this->time(team, visit + 1);
+    const T* following = this->record(team, t);
     team.each(plan.record_width, [&](int i) { prefetch(following + i); });
-    if (!io.d_output.data) return;
-    team.each(plan.outputs, [&](int i) { prefetch(d_output(team, visit + 1) + i); });
+    if (const char* d_output = call.step_row(io.d_outputs[0], 0, team.direction, team.b, t)) {
+      team.each(plan.states[0].width,
+                [&](int i) { prefetch(d_output + i * bytes_of(call.precision.stored)); });
+    }
   }
 };
 

@@ -1,5 +1,5 @@
-// The driver for small cells: one launch, in which each block walks a tile of the batch from end to
-// end with the recurrent weights and its work rows in shared memory.
+// The driver for small cells without tensor cores: one launch, in which each block walks a tile of
+// the batch from end to end with the recurrent weights and its work rows in shared memory.
 #pragma once
 
 #include "cuda/passes.h"
@@ -28,17 +28,19 @@ class Persistent {
     const int own = threadIdx.x / team.size;
     T* work = work_row(own);
     for (int index = 0; index < pass_.links(); ++index) load_weights(team.direction, index);
-    const int64_t longest = reduce(team.length, kThreads, Greater{});
-    for (int64_t visit = 0;; ++visit) {
+    const Range visits = pass_.visits;
+    const int64_t longest = lesser(reduce(team.length, kThreads, Greater{}), visits.end);
+    for (int64_t visit = visits.begin;; ++visit) {
       for (int index = 0; index < pass_.links(); ++index) {
         pass_.tick(team, work, visit, index);
-        if (visit == longest) return;
-        const Link<T> link = pass_.link(team.direction, index);
+        if (visit >= longest) return;
+        const Link link = pass_.link(team.direction, index);
         __syncthreads();
         // The product reads whole packets, so the source is copied to where it is aligned.
         T* source = source_row(own);
         team.each(round_up(link.matrix.rows, kPacket), [&](int k) {
-          source[k] = team.has(visit) && k < link.matrix.rows ? work[link.source + k] : T(0);
+          const bool live = pass_.has(team, visit) && k < link.matrix.rows;
+          source[k] = live ? pass_.source(team, link, work, k) : T(0);
         });
         __syncthreads();
         tile_ == 1 ? multiply<1>(link, index) : multiply<kWideTile>(link, index);
@@ -59,7 +61,7 @@ class Persistent {
     tile_ = tile;
     size_ = source_width_ = 0;
     for (int index = 0; index < pass_.links(); ++index) {
-      const runtime::Matrix<T> matrix = pass_.link(0, index).matrix;
+      const Matrix matrix = pass_.link(0, index).matrix;
       weights_[index] = size_;
       size_ += round_up(matrix.rows, kPacket) * matrix.columns;
       source_width_ = greater(source_width_, round_up(matrix.rows, kPacket));
@@ -77,19 +79,19 @@ class Persistent {
   }
 
   TE_DEVICE void load_weights(int direction, int index) const {
-    const runtime::Matrix<T> matrix = pass_.link(direction, index).matrix;
+    const Matrix matrix = pass_.link(direction, index).matrix;
     const int columns = matrix.columns, size = round_up(matrix.rows, kPacket) * columns;
     T* weights = shared_memory<T>() + weights_[index];
     for (int i = threadIdx.x; i < size; i += kThreads) {
       const int column = i / kPacket % columns, k = i / kPacket / columns * kPacket + i % kPacket;
-      weights[i] =
-          k < matrix.rows ? matrix.data[k * matrix.row_stride + column * matrix.column_stride] : 0;
+      const int64_t index = k * matrix.row_stride + column * matrix.column_stride;
+      weights[i] = k < matrix.rows ? load_as<T>(matrix.data, index, matrix.format) : 0;
     }
   }
 
   // A thread per column; it uses each weight for all rows of the tile.
   template <int kRows>
-  TE_DEVICE void multiply(const Link<T>& link, int index) const {
+  TE_DEVICE void multiply(const Link& link, int index) const {
     const int columns = link.matrix.columns, packets = ceil_div(link.matrix.rows, kPacket);
     const auto* weights = reinterpret_cast<const Packet*>(shared_memory<T>() + weights_[index]);
     for (int column = threadIdx.x; column < columns; column += kThreads) {
@@ -106,15 +108,16 @@ class Persistent {
       }
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        T& target = work_row(row)[link.target + column];
-        target = (link.accumulate ? target : T(0)) + (sums[row][0] + sums[row][1]);
+        const Walker owner{int(blockIdx.y), int64_t(blockIdx.x) * kRows + row};
+        if (owner.b >= pass_.call.batch.size) continue;
+        pass_.deliver(owner, link, work_row(row), column, sums[row][0] + sums[row][1]);
       }
     }
   }
 
   Pass pass_;
   int tile_;
-  int64_t weights_[2] = {}, sources_, source_width_, work_, size_;  // in elements
+  int64_t weights_[kMaxProducts] = {}, sources_, source_width_, work_, size_;  // in elements
 };
 
 }  // namespace torch_ext::cuda

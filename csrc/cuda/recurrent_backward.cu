@@ -7,33 +7,80 @@
 namespace torch_ext::cuda {
 namespace {
 
-template <class Cell, class T>
-runtime::Matrix<T> d_target(const Recurrence<Cell>& call, const T* gradients,
-                            const Product& product) {
-  return {gradients + product.target, call.batch.rows, product.width(), call.plan.gradient_width};
+// A stage's source at every step, as its product took it.
+template <class T>
+Operand source_rows(const Walk<T>& walk, int direction, const Product& product, Format format) {
+  const Recurrence<T>& call = walk.call;
+  const int64_t rows = call.batch.rows, stride = call.plan.record_width;
+  const T* source = call.saved + direction * rows * stride + product.source;
+  if (!call.drops(product)) {
+    return converted({source, kFormatOf<T>, rows, product.depth, stride}, format);
+  }
+  const Operand dropped(format, rows, product.depth);
+  const Matrix to = dropped;
+  const runtime::Buffer<Place> table = locate_rows(call.batch);
+  const Place* places = table.data();
+  each_cell(rows, product.depth, [=] __device__(int64_t row, int64_t unit) {
+    const Place at = places[row];
+    const T factor = at.live() ? walk.dropout({direction, at.b}, unit) : T(0);
+    store_as(Operand::row(to, row), unit, format, source[row * stride + unit] * factor);
+  });
+  return dropped;
 }
 
-template <class Cell, class T>
-void weight_gradients(const Recurrence<Cell>& call, const runtime::Matrix<T>& input,
-                      const T* records, const T* gradients, T* const* d_weights) {
+template <class T>
+void vector_gradients(const Recurrence<T>& call, const T* records, const T* gradients,
+                      T* const* d_weights) {
   const Plan& plan = call.plan;
-  const int64_t rows = call.batch.rows;
-  const auto through = [&](const Product& product, const runtime::Matrix<T>& source) {
-    runtime::matmul(d_weights[product.weight] + product.weight_offset(), product.depth,
-                    d_target(call, gradients, product).transposed(), source, false);
-  };
-  for (const Product& product : plan.inputs) through(product, input);
-  for (const Product& product : plan.stages) {
-    through(product, {records + product.source, rows, product.depth, plan.record_width});
-  }
   for (const Reduction& reduction : plan.reductions) {
     const auto [first, second] = reduction.destinations(d_weights);
     if (!first) continue;
     column_sums(reduction.summands(gradients, plan.gradient_width, records, plan.record_width),
-                rows, reduction.count, first);
+                call.batch.rows, reduction.count, first);
     if (!second) continue;
     check(cudaMemcpyAsync(second, first, reduction.count * sizeof(T), cudaMemcpyDeviceToDevice,
                           stream()));
+  }
+}
+
+template <class T>
+void finish_gradients(const BackwardWalk<T>& walk) {
+  const Recurrence<T>& call = walk.call;
+  const RecurrentBackward<T>& io = walk.io;
+  const Plan& plan = call.plan;
+  if (!io.d_input.data && !io.wants_weights) return;
+  const Precision precision = gemm_precision(call.precision);
+  const int64_t rows = call.batch.rows;
+  const Operand d_targets = converted({walk.gradients, kFormatOf<T>, call.directions * rows,
+                                       plan.sums_width + plan.blank_width, plan.gradient_width},
+                                      precision.operand);
+  const auto d_target = [&](int d, const Product& product) {
+    return d_targets.part({d * rows, (d + 1) * rows},
+                          {product.target, product.target + product.width()});
+  };
+
+  bool accumulate = false;
+  for (int d = 0; io.d_input.data && d < call.directions; ++d) {
+    for (const Product& product : plan.inputs) {
+      multiply(matrix_at(io.d_input.data, rows, plan.input_size), d_target(d, product),
+               converted(walk.weight(d, product), precision.operand),
+               std::exchange(accumulate, true));
+    }
+  }
+  if (!io.wants_weights) return;
+  const Operand input = live_rows(call.batch, call.input, plan.input_size, precision);
+  for (int d = 0; d < call.directions; ++d) {
+    const auto through = [&](const Product& product, const Matrix& source) {
+      const T* d_weight = io.d_weights[d][product.weight] + product.weight_offset();
+      multiply(matrix_at(d_weight, product.width(), product.depth),
+               d_target(d, product).transposed(), source);
+    };
+    for (const Product& product : plan.inputs) through(product, input);
+    for (const Product& product : plan.stages) {
+      through(product, source_rows<T>(walk, d, product, precision.operand));
+    }
+    vector_gradients<T>(call, call.saved + d * rows * plan.record_width,
+                        walk.gradients + d * rows * plan.gradient_width, io.d_weights[d]);
   }
 }
 
@@ -43,35 +90,23 @@ void weight_gradients(const Recurrence<Cell>& call, const runtime::Matrix<T>& in
 namespace torch_ext::backend {
 
 template <class Cell, class T>
-void recurrent_backward(const Recurrence<Cell>& call, const RecurrentBackward<T>& io) {
+void recurrent_backward(const Recurrence<T>& call, const Cell* cells,
+                        const RecurrentBackward<T>& io) {
   const Batch& batch = call.batch;
-  const Plan& plan = call.plan;
   cuda::check_lengths(batch);
-  const int64_t size = batch.rows * plan.gradient_width;
-  const runtime::Buffer<T> gradients(call.directions * size);
-  if (!batch.full()) cuda::zero(gradients.data(), call.directions * size);
-  cuda::drive(cuda::BackwardPass<Cell>{{call}, io, gradients.data()});
-
-  bool accumulate = false;
-  for (int direction = 0; io.d_input.data && direction < call.directions; ++direction) {
-    for (const Product& product : plan.inputs) {
-      runtime::matmul(io.d_input.data, plan.input_size,
-                      cuda::d_target<Cell, T>(call, gradients.data() + direction * size, product),
-                      cuda::weight_of(call.cells[direction], product),
-                      std::exchange(accumulate, true));
+  const int64_t size = call.directions * batch.rows * call.plan.gradient_width;
+  const runtime::Buffer<T> gradients(size);
+  if (batch.may_have_padding()) cuda::zero(gradients.data(), size);
+  for (int part = 0; part < Cell::kStates; ++part) {
+    if (T* d_restart = io.d_restart.part[part]) {
+      cuda::zero(d_restart, call.state_index(part, call.directions, 0));
     }
   }
-  if (!io.d_weights[0][kRecurrentWeight]) return;
-  const cuda::LiveMatrix<T> input(batch, call.input, plan.input_size);
-  for (int direction = 0; direction < call.directions; ++direction) {
-    cuda::weight_gradients<Cell, T>(call, *input,
-                                    call.saved + direction * batch.rows * plan.record_width,
-                                    gradients.data() + direction * size, io.d_weights[direction]);
-  }
+  const cuda::BackwardWalk<T> walk{{call, {0, batch.steps}}, io, gradients.data()};
+  cuda::drive(cuda::BackwardPass<Cell>{{walk, {cells[0], cells[1]}}});
+  cuda::finish_gradients(walk);
 }
 
-#define TE_INSTANTIATE(Cell) \
-  template void recurrent_backward(const Recurrence<Cell>&, const RecurrentBackward<Cell::Scalar>&);
-TE_FOR_EACH_CELL(TE_INSTANTIATE)
+TE_FOR_EACH_CELL(TE_INSTANTIATE_BACKWARD)
 
 }  // namespace torch_ext::backend

@@ -1,34 +1,86 @@
-// One GEMM projects the whole input into the records; then a driver walks the steps.
+// GEMMs project the input; then a driver walks the steps.
 #include "cells/all.h"
 #include "cuda/driver.h"
 
-namespace torch_ext::backend {
+namespace torch_ext::cuda {
+namespace {
 
-template <class Cell, class T>
-void recurrent_forward(const Recurrence<Cell>& call, const RecurrentForward<T>& io) {
-  const Batch& batch = call.batch;
-  const Plan& plan = call.plan;
-  cuda::check_lengths(batch);
-  const int64_t size = batch.rows * plan.record_width;
-  const runtime::Buffer<T> scratch(call.saved ? 0 : call.directions * size);
-  T* records = call.saved ? call.saved : scratch.data();
-  // This clears the blank targets, and the padded rows that backward's GEMMs read.
-  cuda::zero(records, call.directions * size);
-  if (io.output.data && !batch.full()) {
-    cuda::zero(io.output.data, batch.rows * call.directions * plan.outputs);
+// The products of the input's rows in one direction, from the sums' row `first` on.
+template <class T>
+void project(const ForwardWalk<T>& walk, int direction, const Matrix& input, int64_t first) {
+  for (const Product& product : walk.call.plan.inputs) {
+    const Matrix sums{walk.sums + first * walk.sums_stride + product.target, kFormatOf<T>,
+                      input.rows, product.width(), walk.sums_stride};
+    multiply(sums, input, converted(walk.weight(direction, product), input.format).transposed());
   }
-  const cuda::LiveMatrix<T> input(batch, call.input, plan.input_size);
-  for (int direction = 0; direction < call.directions; ++direction) {
-    for (const Product& product : plan.inputs) {
-      runtime::matmul(records + direction * size + product.target, plan.record_width, *input,
-                      cuda::weight_of(call.cells[direction], product).transposed(), false);
-    }
-  }
-  cuda::drive(cuda::ForwardPass<Cell>{{call}, io, records});
 }
 
-#define TE_INSTANTIATE(Cell) \
-  template void recurrent_forward(const Recurrence<Cell>&, const RecurrentForward<Cell::Scalar>&);
-TE_FOR_EACH_CELL(TE_INSTANTIATE)
+// The most visits whose sums inference holds at once; a few times the cache makes launches rare.
+template <class T>
+int64_t window_size(const Recurrence<T>& call) {
+  const int64_t budget = 2 * int64_t(device_attribute(cudaDevAttrL2CacheSize));
+  const int64_t row_bytes = call.directions * call.plan.sums_width * sizeof(T);
+  if (call.saved || call.batch.size == 0 || call.batch.rows * row_bytes <= budget) return 0;
+  return greater(1, budget / (call.batch.size * row_bytes));
+}
+
+template <class T>
+void walk_forward(const Recurrence<T>& call, const RecurrentForward& io,
+                  const std::function<void(const ForwardWalk<T>&)>& drive) {
+  const Batch& batch = call.batch;
+  const Plan& plan = call.plan;
+  const Precision precision = gemm_precision(call.precision);
+  check_lengths(batch);
+  if (batch.may_have_padding()) {
+    // Backward's GEMMs read the padded rows of the records.
+    if (call.saved) zero(call.saved, call.directions * batch.rows * plan.record_width);
+    for (int part = 0; part < plan.outputs; ++part) {
+      zero(io.outputs[part].data,
+           batch.rows * call.directions * plan.states[part].width * bytes_of(precision.stored));
+    }
+  }
+
+  const int64_t window = window_size(call), rows = window ? window * batch.size : batch.rows;
+  const runtime::Buffer<T> sums(call.saved ? 0 : call.directions * rows * plan.sums_width);
+  ForwardWalk<T> walk{{call, {0, batch.steps}}, io, sums.data(), plan.sums_width};
+  if (call.saved) {
+    walk.sums = call.saved;
+    walk.sums_stride = plan.record_width;
+  }
+  if (!window) {
+    const Operand input = live_rows(batch, call.input, plan.input_size, precision);
+    for (int d = 0; d < call.directions; ++d) project(walk, d, input, d * rows);
+    return drive(walk);
+  }
+
+  const runtime::Buffer<T> carried(call.directions * batch.size * plan.state_size);
+  const int64_t longest = greater(1, longest_length(batch));
+  walk.carried = carried.data();
+  for (int64_t begin = 0; begin < longest; begin += window) {
+    walk.visits = {begin, lesser(begin + window, longest)};
+    for (int d = 0; d < call.directions; ++d) {
+      const Operand input = visited_rows(batch, call.input, plan.input_size, precision, walk.visits,
+                                         call.reversed(d));
+      project(walk, d, input, d * input.rows);
+    }
+    drive(walk);
+  }
+}
+
+}  // namespace
+}  // namespace torch_ext::cuda
+
+namespace torch_ext::backend {
+
+bool reads_half_types() { return false; }
+
+template <class Cell, class T>
+void recurrent_forward(const Recurrence<T>& call, const Cell* cells, const RecurrentForward& io) {
+  cuda::walk_forward<T>(call, io, [&](const cuda::ForwardWalk<T>& walk) {
+    cuda::drive(cuda::ForwardPass<Cell>{{walk, {cells[0], cells[1]}}});
+  });
+}
+
+TE_FOR_EACH_CELL(TE_INSTANTIATE_FORWARD)
 
 }  // namespace torch_ext::backend

@@ -1,5 +1,7 @@
 #include "cuda/rows.h"
 
+#include <algorithm>
+
 #include "cuda/block.h"
 
 namespace torch_ext::cuda {
@@ -28,27 +30,20 @@ TE_DEVICE Place locate(const Batch& batch, int64_t row) {
   return {row % batch.size, row / batch.size};
 }
 
-template <class T>
-void gather(const Batch& batch, const Steps<const T>& tensor, int64_t width, T* matrix) {
-  const runtime::Buffer<Place> table = locate_rows(batch);
-  const Place* places = table.data();
-  each_cell(batch.rows, width, [=] __device__(int64_t row, int64_t column) {
-    const Place at = places[row];
-    matrix[row * width + column] = at.live() ? batch.at(tensor, at.b, at.t)[column] : T(0);
-  });
-}
-
 }  // namespace
 
 void check_lengths(const Batch& batch) {
-  if (batch.full() || batch.step_offsets) return;
+  if (!batch.may_have_padding() || (batch.dense() && batch.host_lengths)) return;
   each_cell(1, batch.size, [=] __device__(int64_t, int64_t b) {
     assert(batch.valid(b) && "lengths and offsets must lie within the input's steps");
   });
 }
 
 int64_t longest_length(const Batch& batch) {
-  if (!batch.offsets) return batch.steps;
+  if (batch.size == 0) return 0;
+  if (batch.host_lengths)
+    return *std::max_element(batch.host_lengths, batch.host_lengths + batch.size);
+  if (!batch.offsets || batch.steps_are_tight) return batch.steps;
   const runtime::Buffer<int64_t> buffer(1);
   int64_t* result = buffer.data();
   launch(1, 1, 0, [=] __device__() {
@@ -73,21 +68,18 @@ runtime::Buffer<Place> locate_rows(const Batch& batch) {
   return table;
 }
 
-template <class T>
-LiveMatrix<T>::LiveMatrix(const Batch& batch, const Steps<const T>& tensor, int64_t width)
-    : matrix_{tensor.data, batch.rows, width, greater(1, width)} {
-  const Steps<const T> plain = as_steps(batch, tensor.data, width);
-  const bool unpadded = batch.full() || batch.step_offsets;
-  if (unpadded && tensor.sequence_stride == plain.sequence_stride &&
-      tensor.step_stride == plain.step_stride) {
-    return;
-  }
-  copy_ = runtime::Buffer<T>(batch.rows * width);
-  gather(batch, tensor, width, copy_.data());
-  matrix_.data = copy_.data();
+runtime::Buffer<int64_t> rank_by_length(const Batch& batch) {
+  const runtime::Buffer<int64_t> table(batch.size);
+  int64_t* ranks = table.data();
+  each_cell(1, batch.size, [=] __device__(int64_t, int64_t b) {
+    const int64_t own = batch.length(b);
+    int64_t rank = 0;
+    for (int64_t other = 0; other < batch.size; ++other) {
+      rank += batch.length(other) > own || (batch.length(other) == own && other < b);
+    }
+    ranks[b] = rank;
+  });
+  return table;
 }
-
-template class LiveMatrix<float>;
-template class LiveMatrix<double>;
 
 }  // namespace torch_ext::cuda

@@ -14,8 +14,11 @@ TE_DEVICE int64_t safe_length(const Batch& batch, int64_t b) {
 // A device-side assert, which needs no synchronisation.
 void check_lengths(const Batch& batch);
 
-// A bound on the lengths. Only a jagged batch costs a synchronisation.
+// A bound on the lengths. Only a jagged batch whose longest is unknown costs a synchronisation.
 int64_t longest_length(const Batch& batch);
+
+// Each sequence's place when they are ordered longest first.
+runtime::Buffer<int64_t> rank_by_length(const Batch& batch);
 
 // A contiguous matrix in the order of the ops' results.
 template <class T>
@@ -32,17 +35,5 @@ struct Place {
 
 // Which step of which sequence each row holds.
 runtime::Buffer<Place> locate_rows(const Batch& batch);
-
-// A sequence tensor as a matrix whose padded rows are zero. It is copied only if need be.
-template <class T>
-class LiveMatrix {
- public:
-  LiveMatrix(const Batch& batch, const Steps<const T>& tensor, int64_t width);
-  const runtime::Matrix<T>& operator*() const { return matrix_; }
-
- private:
-  runtime::Buffer<T> copy_{0};
-  runtime::Matrix<T> matrix_;
-};
 
 }  // namespace torch_ext::cuda

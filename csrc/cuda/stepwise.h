@@ -1,41 +1,111 @@
 // The driver for any size: per stage of a step, a GEMM for each direction and one fused kernel.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "cuda/passes.h"
 
 namespace torch_ext::cuda {
 
+// Takes the last link's result in, runs the cell, and sets the next link's operand out.
 template <class Pass, class T = typename Pass::Scalar>
 struct Tick {
   Pass pass;
-  T* work;  // [directions, batch, stride]
-  int64_t stride, visit;
+  Matrix work, sources, results;  // each has a row for every direction and sequence
+  const int64_t* ranks;           // the sequences' order in those, or null for their own
+  int64_t visit;
   int index;
 
   TE_DEVICE void operator()() const {
     const Team team(pass.call.batch, 1);
-    pass.tick(team, work + (team.direction * pass.call.batch.size + team.b) * stride, visit, index);
+    if (visit > team.length) return;
+    const int64_t place = team.direction * pass.call.batch.size + (ranks ? ranks[team.b] : team.b);
+    T* row = static_cast<T*>(Operand::row(work, place));
+    if (pass.has(team, index ? visit : visit - 1)) {
+      const Link link = pass.link(team.direction, (index ? index : pass.links()) - 1);
+      const T* sums = static_cast<T*>(Operand::row(results, place));
+      team.each(link.matrix.columns, [&](int i) { pass.deliver(team, link, row, i, sums[i]); });
+    }
+    __syncthreads();
+    pass.tick(team, row, visit, index);
+    __syncthreads();
+    if (!pass.has(team, visit)) return;
+    const Link link = pass.link(team.direction, index);
+    team.each(link.matrix.rows, [&](int k) {
+      store_as(Operand::row(sources, place), k, sources.format, pass.source(team, link, row, k));
+    });
   }
+};
+
+// One link's GEMM in one direction, prepared again only when fewer sequences are left.
+class LinkProduct {
+ public:
+  LinkProduct(const Matrix& matrix, const Matrix& sources, const Matrix& results, int64_t first_row)
+      : transposed_(matrix.column_stride != 1),
+        weight_(converted(transposed_ ? matrix.transposed() : matrix, sources.format)),
+        sources_(sources),
+        results_(results),
+        first_row_(first_row) {}
+
+  void run(int64_t rows) {
+    if (std::exchange(rows_, rows) != rows) {
+      const Matrix weight = transposed_ ? weight_.transposed() : weight_;
+      const Range own{first_row_, first_row_ + rows};
+      run_ = runtime::prepare_product(results_.part(own, {0, weight.columns}),
+                                      sources_.part(own, {0, weight.rows}), weight);
+    }
+    run_();
+  }
+
+ private:
+  bool transposed_;
+  Operand weight_;
+  Matrix sources_, results_;
+  int64_t first_row_, rows_ = -1;
+  std::function<void()> run_;
 };
 
 template <class Pass, class T = typename Pass::Scalar>
 void run_stepwise(const Pass& pass) {
+  const Batch& batch = pass.call.batch;
   const int directions = pass.call.directions;
-  const int64_t batch = pass.call.batch.size, longest = longest_length(pass.call.batch);
-  const int64_t stride = round_up(pass.work_width(), kWarp);
-  const runtime::Buffer<T> work(directions * batch * stride);
-  zero(work.data(), directions * batch * stride);  // the GEMMs read idle rows too
-  for (int64_t visit = 0;; ++visit) {
-    for (int index = 0; index < pass.links(); ++index) {
-      launch(batch, directions, 0, Tick<Pass>{pass, work.data(), stride, visit, index});
-      if (visit == longest) return;
-      for (int direction = 0; direction < directions; ++direction) {
-        const Link<T> link = pass.link(direction, index);
-        T* rows = work.data() + direction * batch * stride;
-        runtime::matmul<T>(rows + link.target, stride,
-                           {rows + link.source, batch, link.matrix.rows, stride}, link.matrix,
-                           link.accumulate);
-      }
+  const int64_t rows = directions * batch.size;
+  int64_t deepest = 0, widest = 0;
+  for (int index = 0; index < pass.links(); ++index) {
+    deepest = greater(deepest, pass.link(0, index).matrix.rows);
+    widest = greater(widest, pass.link(0, index).matrix.columns);
+  }
+  const Operand work(kFormatOf<T>, rows, pass.work_width()), results(kFormatOf<T>, rows, widest);
+  const Operand sources(gemm_precision(pass.call.precision).operand, rows, deepest);
+  // The GEMMs may read idle rows.
+  zero(static_cast<char*>(Operand::row(sources, 0)),
+       rows * sources.row_stride * bytes_of(sources.format));
+  std::vector<LinkProduct> products;
+  for (int index = 0; index < pass.links(); ++index) {
+    for (int d = 0; d < directions; ++d) {
+      products.emplace_back(pass.link(d, index).matrix, sources, results, d * batch.size);
+    }
+  }
+
+  // Where the host has the lengths, the rows go longest first and only the live ones are
+  // multiplied.
+  std::vector<int64_t> lengths(batch.host_lengths,
+                               batch.host_lengths + (batch.host_lengths ? batch.size : 0));
+  const bool sorted = std::is_sorted(lengths.rbegin(), lengths.rend());
+  const runtime::Buffer<int64_t> ranks =
+      sorted ? runtime::Buffer<int64_t>(0) : rank_by_length(batch);
+  std::sort(lengths.rbegin(), lengths.rend());
+
+  Tick<Pass> tick{pass, work, sources, results, ranks.data()};
+  const int64_t last = pass.visits.end < batch.steps ? pass.visits.end : longest_length(batch);
+  int64_t live = batch.size;
+  for (tick.visit = pass.visits.begin;; ++tick.visit) {
+    while (!lengths.empty() && live > 0 && lengths[live - 1] <= tick.visit) --live;
+    for (tick.index = 0; tick.index < pass.links(); ++tick.index) {
+      launch(batch.size, directions, 0, tick);
+      if (tick.visit >= last) return;
+      for (int d = 0; d < directions; ++d) products[tick.index * directions + d].run(live);
     }
   }
 }

@@ -1,7 +1,7 @@
 // SVDF as one GEMM and one filter over time. Neighbouring threads take neighbouring filters.
 #include "core/svdf.h"
 
-#include "cuda/rows.h"
+#include "cuda/matrices.h"
 #include "cuda/sums.h"
 
 namespace torch_ext::cuda {
@@ -24,8 +24,16 @@ struct History {
 };
 
 template <class T>
-runtime::Matrix<T> feature_weights(const Svdf<T>& call) {
-  return {call.feature_weights, call.filters(), call.input_size, greater(1, call.input_size)};
+Matrix feature_weights(const Svdf<T>& call) {
+  return matrix_at(call.feature_weights, call.filters(), call.input_size);
+}
+
+template <class T>
+Operand input_of(const Svdf<T>& call) {
+  const Steps<const char> bytes{reinterpret_cast<const char*>(call.input.data),
+                                call.input.sequence_stride * int64_t(sizeof(T)),
+                                call.input.step_stride * int64_t(sizeof(T))};
+  return live_rows(call.batch, bytes, call.input_size, {kFormatOf<T>, kFormatOf<T>});
 }
 
 template <class T>
@@ -55,8 +63,9 @@ template <class T>
 void store_states(const Svdf<T>& call, const History<T>& history, T* final) {
   each_cell(call.batch.size * call.filters(), call.memory, [=] __device__(int64_t row, int64_t m) {
     const int64_t b = row / call.filters(), f = row % call.filters();
-    final[row * call.memory + m] =
-        m < call.past() ? history.at(b, safe_length(call.batch, b) + m)[f] : T(0);
+    const int64_t length = safe_length(call.batch, b);
+    const bool kept = m < call.past() && m >= call.forgotten_at_end(b, length);
+    final[row * call.memory + m] = kept ? history.at(b, length + m)[f] : T(0);
   });
 }
 
@@ -68,7 +77,7 @@ void filter_forward(const Svdf<T>& call, const Place* places, const T* taps,
     Sloped<T> result{};
     if (at.live()) {
       T sum = call.bias ? call.bias[unit] : T(0);
-      for (int64_t m = 0; m < call.memory; ++m) {
+      for (int64_t m = call.forgotten(at.b, at.t); m < call.memory; ++m) {
         const T* values = history.at(at.b, at.t + m);
         for (int64_t f = unit * call.rank; f < (unit + 1) * call.rank; ++f) {
           sum += taps[m * call.filters() + f] * values[f];
@@ -93,10 +102,15 @@ struct Backward {
   TE_DEVICE T d_history(int64_t b, int64_t position, int64_t f) const {
     const int64_t length = safe_length(call.batch, b), kept = position - length;
     const Steps<T> steps = as_steps(call.batch, d_sums + f / call.rank, call.units);
-    T sum = io.d_final && kept >= 0 ? io.d_final[(b * call.filters() + f) * call.memory + kept] : 0;
+    T sum = 0;
+    // A reset at step t hides what lies before t's own position, from t and from all later steps.
     for (int64_t t = greater(0, position - call.past()); t < lesser(length, position + 1); ++t) {
+      if (position - t < call.past() && call.reset.data && *call.batch.at(call.reset, b, t)) {
+        return sum;
+      }
       sum += taps[(position - t) * call.filters() + f] * *call.batch.at(steps, b, t);
     }
+    if (io.d_final && kept >= 0) sum += io.d_final[(b * call.filters() + f) * call.memory + kept];
     return sum;
   }
 };
@@ -135,7 +149,7 @@ void tap_gradients(const Backward<T>& pass) {
   const auto term = [=] __device__(int64_t row, int64_t column) -> T {
     const Place at = pass.places[row];
     const int64_t m = column / filters, f = column % filters;
-    if (!at.live()) return 0;
+    if (!at.live() || m < pass.call.forgotten(at.b, at.t)) return 0;
     return pass.d_sums[row * pass.call.units + f / pass.call.rank] * history.at(at.b, at.t + m)[f];
   };
   column_sums(pass.call.batch.rows, memory * filters, filters, term, d_taps.data());
@@ -152,9 +166,8 @@ void svdf_forward(const Svdf<T>& call, const SvdfForward<T>& io) {
   cuda::check_lengths(call.batch);
   const runtime::Buffer<T> scratch(call.saved ? 0 : call.history_size());
   const cuda::History<T> history(call, call.saved ? call.saved : scratch.data());
-  const cuda::LiveMatrix<T> input(call.batch, call.input, call.input_size);
-  runtime::matmul(history.features, call.filters(), *input,
-                  cuda::feature_weights(call).transposed(), false);
+  cuda::multiply(cuda::matrix_at(history.features, call.batch.rows, call.filters()),
+                 cuda::input_of(call), cuda::feature_weights(call).transposed());
   cuda::load_states(call, io.initial, history);
   cuda::filter_forward<T>(call, cuda::locate_rows(call.batch).data(),
                           cuda::transposed_taps(call).data(), history, io.output.data);
@@ -172,14 +185,14 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
   cuda::sum_gradients(pass);
   cuda::filter_backward(pass, d_projected.data());
 
-  const runtime::Matrix<T> d_features{d_projected.data(), rows, filters, filters};
+  const cuda::Matrix d_features = cuda::matrix_at(d_projected.data(), rows, filters);
   if (io.d_input.data) {
-    runtime::matmul(io.d_input.data, call.input_size, d_features, cuda::feature_weights(call),
-                    false);
+    cuda::multiply(cuda::matrix_at(io.d_input.data, rows, call.input_size), d_features,
+                   cuda::feature_weights(call));
   }
   if (!io.d_time_weights) return;
-  const cuda::LiveMatrix<T> input(call.batch, call.input, call.input_size);
-  runtime::matmul(io.d_feature_weights, call.input_size, d_features.transposed(), *input, false);
+  cuda::multiply(cuda::matrix_at(io.d_feature_weights, filters, call.input_size),
+                 d_features.transposed(), cuda::input_of(call));
   cuda::tap_gradients(pass);
   if (io.d_bias) cuda::column_sums<T>({d_sums.data(), call.units}, rows, call.units, io.d_bias);
 }

@@ -2,25 +2,19 @@
 #pragma once
 
 #include "cuda/block.h"
-#include "cuda/rows.h"
+#include "cuda/walk.h"
 
 namespace torch_ext::cuda {
 
-struct Team {
-  int direction;
+struct Team : Walker {
   int rank, size;  // this thread's place, and a multiple of the warp
-  int64_t b;
-  int64_t length;  // negative for a team past the end of the batch
 
   // blockIdx.x is the tile of the batch and blockIdx.y the direction.
   TE_DEVICE Team(const Batch& batch, int teams)
-      : direction(blockIdx.y),
+      : Walker(walker(batch, blockIdx.y,
+                      int64_t(blockIdx.x) * teams + threadIdx.x / (kThreads / teams))),
         rank(threadIdx.x % (kThreads / teams)),
-        size(kThreads / teams),
-        b(int64_t(blockIdx.x) * teams + threadIdx.x / size),
-        length(b < batch.size ? safe_length(batch, b) : -1) {}
-
-  TE_DEVICE bool has(int64_t visit) const { return visit >= 0 && visit < length; }
+        size(kThreads / teams) {}
 
   template <class Body>
   TE_DEVICE void each(int count, const Body& body) const {
@@ -28,34 +22,32 @@ struct Team {
   }
 };
 
+// The `at` of cells/record.h.
 template <class T>
 struct At {
   int index;
-  TE_INLINE T load(const T* row) const { return row[index]; }
-  TE_INLINE void store(T* row, T value) const { row[index] = value; }
+  Format stored;
+
+  TE_DEVICE T load(const T* row) const { return row[index]; }
+  TE_DEVICE void store(T* row, T value) const { row[index] = value; }
+  TE_DEVICE T load_stored(const void* row, int offset) const {
+    return load_as<T>(row, offset + index, stored);
+  }
+  TE_DEVICE void store_stored(void* row, T value) const { store_as(row, index, stored, value); }
+  TE_DEVICE T load_flags(const std::uint8_t* row, int bit) const { return row[index] >> bit & 1; }
 };
 
-// Both the `rows` and the `lanes` of cells/cell.h. A unit always goes to the same thread, so only
-// sums need barriers. An idle team skips the work but still comes to those.
-template <class T, class Row>
-struct TeamRow {
+// The Lanes of cells/record.h. A unit always goes to the same thread, so only sums need barriers.
+// An idle team skips the work but still comes to those.
+template <class T>
+struct TeamLanes {
   const Team& team;
   bool live;
-  Row row;
+  Format stored;
 
   template <class Body>
   TE_DEVICE void each(int width, const Body& body) const {
-    team.each(live ? width : 0, [&](int unit) { body(At<T>{unit}); });
-  }
-
-  template <class Body>
-  TE_DEVICE void each_unit(int width, const Body& body) const {
-    each(width, [&](At<T> at) { body(row, at); });
-  }
-
-  template <class Body>
-  TE_DEVICE void each_row(const Body& body) const {
-    body(row, *this);
+    team.each(live ? width : 0, [&](int unit) { body(At<T>{unit, stored}); });
   }
 
   template <class Term>
@@ -70,12 +62,5 @@ struct TeamRow {
     if (live && team.rank == 0) body();
   }
 };
-
-// A step's row is wanted a step later, and the walk has nothing else to hide that latency behind.
-TE_DEVICE void prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.L1 [%0];" : : "l"(address));
-#endif
-}
 
 }  // namespace torch_ext::cuda

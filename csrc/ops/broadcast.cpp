@@ -36,7 +36,7 @@ BroadcastDims merged_dims(Shape small, Shape large) {
 Tensor broadcast_to(const Tensor& input, const std::vector<int64_t>& shape) {
   const auto device = enter_device(input, "input");
   const BroadcastDims dims = merged_dims(input.sizes(), shape);
-  const Tensor output = empty(shape, input.scalar_type());
+  const Tensor output = empty(shape, dtype_of(input));
   if (output.numel() > 0) {
     backend::broadcast(dims, input.element_size(), read<char>(as_contiguous(input)),
                        write<char>(output));
@@ -49,7 +49,7 @@ Tensor sum_to(const Tensor& input, const std::vector<int64_t>& shape) {
   const auto device = enter_device(input, "input");
   BroadcastDims dims = merged_dims(shape, input.sizes());
   if (input.numel() == 0) return torch::stable::new_zeros(input, shape);
-  const ScalarType arithmetic = arithmetic_dtype(input.scalar_type(), "input");
+  const ScalarType arithmetic = arithmetic_dtype(dtype_of(input), "input");
   Tensor current = as_contiguous(as_dtype(input, arithmetic));
   const auto repeats = [](const BroadcastDim& dim) { return dim.stride == 0 ? dim.size : 1; };
   for (bool last = false; !last;) {
@@ -71,7 +71,7 @@ Tensor sum_to(const Tensor& input, const std::vector<int64_t>& shape) {
     });
     current = next;
   }
-  return as_dtype(current, input.scalar_type());
+  return as_dtype(current, dtype_of(input));
 }
 
 constexpr const char* kSignature = "(Tensor input, SymInt[] shape) -> Tensor";

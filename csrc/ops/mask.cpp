@@ -7,9 +7,9 @@ namespace torch_ext {
 namespace {
 
 Tensor checked_mask(const Tensor& mask) {
-  TE_CHECK(mask.scalar_type() == ScalarType::Bool && mask.dim() == 2,
-           "mask must be bool of shape [batch, time], got ", describe(mask.scalar_type()),
-           " of shape ", describe(mask.sizes()));
+  TE_CHECK(dtype_of(mask) == ScalarType::Bool && mask.dim() == 2,
+           "mask must be bool of shape [batch, time], got ", describe(dtype_of(mask)), " of shape ",
+           describe(mask.sizes()));
   return as_contiguous(mask);
 }
 
@@ -21,7 +21,7 @@ class MaskArguments {
       : mask_(checked_mask(mask)),
         offsets_(indices(offsets, "offsets", mask.size(0) + 1, data)),
         element_bytes_(data.element_size()) {
-    check_same_device(mask, "mask", data);
+    admit(mask, "mask", data);
     if (lengths) lengths_ = indices(*lengths, "lengths", mask.size(0), data);
   }
 
@@ -35,7 +35,7 @@ class MaskArguments {
 
  private:
   static Tensor indices(const Tensor& tensor, const char* name, int64_t count, const Tensor& data) {
-    check_same_device(tensor, name, data);
+    admit(tensor, name, data);
     const Tensor result = as_indices(tensor, name);
     TE_CHECK(result.numel() == count, name, " must have ", count,
              " entries to match the mask's batch size, got ", result.numel());
@@ -80,7 +80,7 @@ Tensor mask_pack(const Tensor& input, const Tensor& mask, const Tensor& offsets,
   TE_CHECK(rows >= 0, "rows must not be negative, got ", rows);
   const Tensor padded = has_contiguous_rows(input) ? input : as_contiguous(input);
   const Shape features = padded.sizes().slice(2);
-  const Tensor values = empty_rows({rows}, features, input.scalar_type());
+  const Tensor values = empty_rows({rows}, features, dtype_of(input));
   const int64_t bytes = input.element_size();
   backend::mask_pack(arguments.masking(rows, features),
                      {read<char>(padded), padded.stride(0) * bytes, padded.stride(1) * bytes},
@@ -94,14 +94,14 @@ Tensor mask_unpack(const Tensor& input, const Tensor& mask, const Tensor& offset
   const MaskArguments arguments(input, mask, offsets, lengths);
   TE_CHECK(input.dim() >= 1, "values must have shape [rows, ...], got a scalar");
   if (padding) {
-    check_same_device(*padding, "padding", input);
-    TE_CHECK(padding->numel() == 1 && padding->scalar_type() == input.scalar_type(),
-             "padding must be one ", describe(input.scalar_type()), " element, got ",
-             describe(padding->scalar_type()), " of shape ", describe(padding->sizes()));
+    admit(*padding, "padding", input);
+    TE_CHECK(padding->numel() == 1 && dtype_of(*padding) == dtype_of(input), "padding must be one ",
+             describe(dtype_of(input)), " element, got ", describe(dtype_of(*padding)),
+             " of shape ", describe(padding->sizes()));
   }
   const Tensor values = as_contiguous(input);
   const Shape features = values.sizes().slice(1);
-  const Tensor padded = empty_rows({mask.size(0), mask.size(1)}, features, input.scalar_type());
+  const Tensor padded = empty_rows({mask.size(0), mask.size(1)}, features, dtype_of(input));
   backend::mask_unpack(arguments.masking(values.size(0), features), read<char>(values),
                        padding ? read<char>(*padding) : nullptr, input.element_size(),
                        write<char>(padded));

@@ -6,16 +6,22 @@
 namespace torch_ext::runtime {
 namespace {
 
-template <class T>
-Tensor as_tensor(const Matrix<T>& matrix) {
+Tensor as_tensor(const Matrix& matrix) {
   const int64_t sizes[] = {matrix.rows, matrix.columns};
   const int64_t strides[] = {matrix.row_stride, matrix.column_stride};
-  const auto dtype = sizeof(T) == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64();
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(const_cast<T*>(matrix.data), 2, sizes,
-                                                            strides, 0, dtype, device::type(),
-                                                            device::current_index(), &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      const_cast<void*>(matrix.data), 2, sizes, strides, 0, std::int32_t(dtype_of(matrix.format)),
+      device::type(), device::current_index(), &handle));
   return Tensor(handle);
+}
+
+// The C interface of torch 2.10 has no function for this overload.
+void multiply_into_float32(const Tensor& out, const Tensor& a, const Tensor& b) {
+  namespace abi = torch::stable::detail;
+  StableIValue stack[] = {abi::from(a), abi::from(b), abi::from(ScalarType::Float), abi::from(out)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mm", "dtype_out", stack, TORCH_ABI_VERSION));
+  abi::to<Tensor>(stack[0]);  // releases the result's handle
 }
 
 }  // namespace
@@ -41,18 +47,14 @@ std::shared_ptr<void> allocate(int64_t bytes) {
   return {owner, owner->mutable_data_ptr()};
 }
 
-template <class T>
-void matmul(T* out, int64_t out_stride, const Matrix<T>& a, const Matrix<T>& b, bool accumulate) {
-  if (a.rows == 0 || b.columns == 0) return;
-  const Tensor result = as_tensor<T>({out, a.rows, b.columns, out_stride});
-  if (a.columns > 0) {
-    device::addmm(result.get(), as_tensor(a).get(), as_tensor(b).get(), accumulate);
-  } else if (!accumulate) {
-    torch::stable::fill_(result, 0);
-  }
+std::function<void()> prepare_product(const Matrix& out, const Matrix& a, const Matrix& b,
+                                      bool accumulate) {
+  if (a.rows == 0 || b.columns == 0 || (a.columns == 0 && accumulate)) return [] {};
+  const Tensor result = as_tensor(out);
+  if (a.columns == 0) return [=] { torch::stable::fill_(result, 0); };
+  const Tensor left = as_tensor(a), right = as_tensor(b);
+  if (is_half(a.format)) return [=] { multiply_into_float32(result, left, right); };
+  return [=] { device::addmm(result.get(), left.get(), right.get(), accumulate); };
 }
-
-template void matmul(float*, int64_t, const Matrix<float>&, const Matrix<float>&, bool);
-template void matmul(double*, int64_t, const Matrix<double>&, const Matrix<double>&, bool);
 
 }  // namespace torch_ext::runtime

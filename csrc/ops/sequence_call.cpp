@@ -10,8 +10,9 @@ SequenceCall::SequenceCall(const SequenceArguments& arguments, bool saves,
       saves(saves),
       backward(backward),
       device_(enter_device(arguments.input, "input")),
-      dtype_(arguments.input.scalar_type()),
-      arithmetic_(arithmetic_dtype(dtype_, "input")) {
+      dtype_(dtype_of(arguments.input)),
+      arithmetic_(arithmetic_dtype(dtype_, "input")),
+      stored_(arithmetic_) {
   kept_.reserve(arguments.weights.size() + 8);
   results_.reserve(4);
   if (arguments.batch_sizes) {
@@ -84,6 +85,8 @@ void SequenceCall::describe_packed() {
     step_offsets[t] = row;
     for (int64_t b = t + 1 < batch_.steps ? sizes[t + 1] : 0; b < sizes[t]; ++b) lengths[b] = t + 1;
   }
+  keep(table);
+  batch_.host_lengths = lengths;
   batch_.step_offsets = on_device(table, "batch_sizes");
   batch_.lengths = batch_.step_offsets + batch_.steps;
 }
@@ -95,7 +98,7 @@ void SequenceCall::take_lengths() {
   if (device::on_host(lengths)) {
     Batch host = batch_;
     if (!arguments.input.is_cpu()) host.offsets = nullptr;  // the kernel checks against those
-    host.lengths = read<int64_t>(lengths);
+    host.lengths = batch_.host_lengths = read<int64_t>(keep(lengths));
     for (int64_t b = 0; b < host.size; ++b) {
       TE_CHECK(host.valid(b), "lengths[", b, "] must lie in [0, ", host.room(b), "], got ",
                host.lengths[b]);
@@ -109,38 +112,82 @@ const int64_t* SequenceCall::on_device(const Tensor& indices, const char* name) 
     return read<int64_t>(
         keep(torch::stable::to(indices, arguments.input.device(), /*non_blocking=*/true)));
   }
-  check_same_device(indices, name, arguments.input);
+  admit(indices, name, arguments.input);
   return read<int64_t>(keep(indices));
 }
 
-void SequenceCall::expect_counts(size_t weights, size_t states) const {
-  TE_CHECK(arguments.weights.size() == weights, "weights must have ", weights, " entries, got ",
-           arguments.weights.size());
-  TE_CHECK(arguments.states.size() == states, "states must have ", states, " entries, got ",
-           arguments.states.size());
-  TE_CHECK(!backward || backward->grads.size() == 1 + states, "grads must have ", 1 + states,
-           " entries, got ", backward->grads.size());
+Precision SequenceCall::precision(int64_t operands) const {
+  constexpr Format kAsked[] = {Format::kFloat32, Format::kTensorFloat32, Format::kBFloat16,
+                               Format::kFloat16};
+  TE_CHECK(operands >= 0 && operands < 4,
+           "operands must be 0 (as stored), 1 (TF32), 2 (bfloat16) or 3 (float16), got ", operands);
+  return {format_of(stored_), dtype_ == ScalarType::Float ? kAsked[operands] : format_of(dtype_)};
 }
 
-int64_t SequenceCall::matrix_size(const OptionalTensor& matrix, Name name, int dim) const {
-  TE_CHECK(matrix, name, " must be a tensor, got None");
-  const Shape shape = matrix->sizes();
-  TE_CHECK(shape.size() == 2 && shape[dim] >= 1 && shape[dim] <= kMaxWidth, name,
-           " must be a matrix with 1 to ", kMaxWidth, dim ? " columns" : " rows", ", got shape ",
-           describe(shape));
-  return shape[dim];
+void SequenceCall::bound_lengths(int64_t longest) {
+  TE_CHECK(longest >= 0, "longest must be a length, or zero if unknown, got ", longest);
+  // On the host the lengths themselves are at hand.
+  if (longest == 0 || !arguments.offsets || device::on_host(arguments.input)) return;
+  batch_.steps = lesser(batch_.steps, longest);
+  batch_.steps_are_tight = true;
+}
+
+const OptionalTensors& SequenceCall::checked_grads(size_t count) const {
+  TE_CHECK(backward->grads.size() == count, "grads must have ", count, " entries, got ",
+           backward->grads.size());
+  return backward->grads;
+}
+
+template <class Byte>
+Steps<Byte> SequenceCall::steps_of(const Tensor& tensor) {
+  const bool has_features = tensor.dim() == arguments.input.dim();
+  const Tensor& rows =
+      keep(has_features && tensor.strides().back() != 1 ? as_contiguous(tensor) : tensor);
+  Byte* data = const_cast<Byte*>(read<Byte>(rows));
+  const Shape strides = rows.strides();
+  const int64_t bytes = rows.element_size();
+  if (!batch_.dense()) return {data, strides[0] * bytes, strides[0] * bytes};
+  return {data, strides[!arguments.batch_first] * bytes, strides[arguments.batch_first] * bytes};
+}
+
+Steps<const char> SequenceCall::input() {
+  return steps_of<const char>(as_dtype(arguments.input, stored_));
+}
+
+Steps<const char> SequenceCall::output_gradient(const OptionalTensor& grad, int64_t width) {
+  if (!grad) return {};
+  return steps_of<const char>(
+      as_stored(*grad, "the output's gradient", sequence_shape(width), "like the output"));
 }
 
 Steps<const bool> SequenceCall::reset() {
   if (!arguments.reset) return {};
   const Tensor& reset = *arguments.reset;
   const Shape leading = arguments.input.sizes().slice(0, arguments.input.dim() - 1);
-  check_same_device(reset, "reset", arguments.input);
-  TE_CHECK(reset.scalar_type() == ScalarType::Bool, "reset must be bool, got ",
-           describe(reset.scalar_type()));
+  check_typed(reset, "reset", ScalarType::Bool);
   TE_CHECK(reset.sizes().equals(leading), "reset must have the input's leading shape ",
            describe(leading), ", got ", describe(reset.sizes()));
   return steps_of<const bool>(reset);
+}
+
+Steps<const std::uint8_t> SequenceCall::step_bytes(const Tensor& tensor, const char* name,
+                                                   int64_t width) {
+  check_typed(tensor, name, ScalarType::Byte);
+  check_shape(describe(tensor.sizes()), name, describe(sequence_shape(width)),
+              "the input's leading dims, directions * size");
+  return steps_of<const std::uint8_t>(tensor);
+}
+
+const bool* SequenceCall::flags(const Tensor& tensor, const char* name, Shape shape,
+                                const char* meaning) {
+  check_typed(tensor, name, ScalarType::Bool);
+  check_shape(describe(tensor.sizes()), name, describe(shape), meaning);
+  return read<bool>(keep(as_contiguous(tensor)));
+}
+
+Steps<char> SequenceCall::sequence_result(int64_t width, ScalarType dtype) {
+  result<void>(sequence_shape(width), dtype);
+  return steps_of<char>(results_.back());
 }
 
 SequenceCall::SequenceShape SequenceCall::sequence_shape(int64_t width) const {
@@ -149,22 +196,25 @@ SequenceCall::SequenceShape SequenceCall::sequence_shape(int64_t width) const {
                            : SequenceShape{{shape[0], width}, 2};
 }
 
-Tensor SequenceCall::widened(const Tensor& tensor, Name name, Shape shape,
-                             const char* meaning) const {
-  check_same_device(tensor, name.text, arguments.input);
-  TE_CHECK(tensor.scalar_type() == dtype_, "input and ", name, " must have the same dtype, got ",
-           describe(dtype_), " and ", describe(tensor.scalar_type()));
-  TE_CHECK(tensor.sizes().equals(shape), name, " must have shape ", describe(shape), " (", meaning,
-           "), got ", describe(tensor.sizes()));
-  return dtype_ == arithmetic_ ? tensor : as_dtype(tensor, arithmetic_);
+void SequenceCall::check_typed(const Tensor& tensor, const char* name, ScalarType dtype) const {
+  admit(tensor, name, arguments.input);
+  TE_CHECK(dtype_of(tensor) == dtype, name, " must be ", describe(dtype), ", got ",
+           describe(dtype_of(tensor)));
+}
+
+Tensor SequenceCall::as_stored(const Tensor& tensor, Name name, Shape shape,
+                               const char* meaning) const {
+  admit(tensor, name, arguments.input);
+  TE_CHECK(dtype_of(tensor) == dtype_, "input and ", name, " must have the same dtype, got ",
+           describe(dtype_), " and ", describe(dtype_of(tensor)));
+  check_shape(describe(tensor.sizes()), name, describe(shape), meaning);
+  return dtype_ == stored_ ? tensor : as_dtype(tensor, stored_);
 }
 
 const Tensor& SequenceCall::checked_saved(Shape shape) {
   const Tensor& saved = backward->saved;
-  check_same_device(saved, "saved", arguments.input);
-  TE_CHECK(saved.scalar_type() == arithmetic_ && saved.sizes().equals(shape), "saved must be ",
-           describe(arithmetic_), " of shape ", describe(shape), ", got ",
-           describe(saved.scalar_type()), " of shape ", describe(saved.sizes()));
+  check_typed(saved, "saved", arithmetic_);
+  check_shape(describe(saved.sizes()), "saved", describe(shape), "as forward returns it");
   return keep(as_contiguous(saved));
 }
 
@@ -174,15 +224,6 @@ Tensors SequenceCall::take_results() {
   }
   if (saved_) results_.push_back(*saved_);
   return std::move(results_);
-}
-
-void check_activation_count(const ActivationList& list, size_t count) {
-  TE_CHECK(!list || list->size() == 3 * count, "activations must hold ", count,
-           " triples of kind, alpha and beta, got ", list->size(), " numbers");
-}
-
-void check_limit(double limit, const char* name) {
-  TE_CHECK(limit >= 0, name, " must be positive, or zero for none, got ", limit);
 }
 
 }  // namespace torch_ext

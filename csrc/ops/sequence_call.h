@@ -1,15 +1,13 @@
 // One call of a sequence op: checks the arguments that all of them share, turns tensors into
-// pointers and collects the results. Half types are widened here, so kernels never see them.
+// pointers and collects the results.
 #pragma once
 
-#include "cells/activation.h"
+#include "cells/setup.h"
 #include "core/batch.h"
+#include "core/precision.h"
 #include "ops/tensors.h"
 
 namespace torch_ext {
-
-// Keeps every offset within a record in 32 bits.
-constexpr int64_t kMaxWidth = 1 << 24;
 
 struct SequenceArguments {
   const Tensor& input;
@@ -19,24 +17,14 @@ struct SequenceArguments {
 };
 
 struct BackwardArguments {
-  const OptionalTensors& grads;  // of the output, then of each state
+  const OptionalTensors& grads;  // one for each result of forward
   const Tensor& saved;
   bool wants_input, wants_weights;
 };
 
-// An argument's name in messages. It is only put together on failure.
-struct Name {
-  const char* text;
-  const char* prefix = "";
-  Name(const char* text, const char* prefix = "") : text(text), prefix(prefix) {}
-  friend std::ostream& operator<<(std::ostream& out, Name name) {
-    return out << name.prefix << name.text;
-  }
-};
-
-// Forward results: the output, the final states, then what is saved, if anything.
+// Forward results: the output, the final states, any others, then what is saved, if anything.
 // Backward results: the gradients of the input and of the weights given, if wanted, then of the
-// states given. Results appear in the order in which they are asked for.
+// states given. Results appear in the order in which they are asked for, in the input's dtype.
 class SequenceCall {
  public:
   SequenceCall(const SequenceArguments& arguments, bool saves, const BackwardArguments* backward);
@@ -49,43 +37,40 @@ class SequenceCall {
   int64_t input_size() const { return input_size_; }
   ScalarType arithmetic() const { return arithmetic_; }
 
-  void expect_counts(size_t weights, size_t states) const;
+  // The type of the arrays that the kernels get. Half types are widened unless they are kept.
+  ScalarType stored() const { return stored_; }
+  void keep_half_types() { stored_ = dtype_; }
 
-  // Size `dim` of a required matrix, checked to lie in [1, kMaxWidth].
-  int64_t matrix_size(const OptionalTensor& matrix, Name name, int dim) const;
+  // `operands` is 0 for the tensors' own type, 1 for TF32, 2 for bfloat16 and 3 for float16.
+  Precision precision(int64_t operands) const;
+
+  // Tells a jagged batch that no sequence is longer. Zero says nothing.
+  void bound_lengths(int64_t longest);
+
+  const OptionalTensors& checked_grads(size_t count) const;
 
   // Checks a float tensor against its shape, which `meaning` spells out. Null for an absent one.
-  template <class T>
-  const T* values(const OptionalTensor& tensor, Name name, Shape shape, const char* meaning) {
-    return tensor ? read<T>(keep(as_contiguous(widened(*tensor, name, shape, meaning)))) : nullptr;
+  template <class U>
+  const U* values(const OptionalTensor& tensor, Name name, Shape shape, const char* meaning) {
+    if (!tensor) return nullptr;
+    return read<U>(keep(as_contiguous(as_stored(*tensor, name, shape, meaning))));
   }
 
-  template <class T>
-  Steps<const T> input() {
-    return steps_of<const T>(as_dtype(arguments.input, arithmetic_));
-  }
+  const bool* flags(const Tensor& tensor, const char* name, Shape shape, const char* meaning);
 
+  // Sequences of the stored type have strides in bytes.
+  Steps<const char> input();
+  Steps<const char> output_gradient(const OptionalTensor& grad, int64_t width);
   Steps<const bool> reset();
+  Steps<const std::uint8_t> step_bytes(const Tensor& tensor, const char* name, int64_t width);
 
-  template <class T>
-  Steps<const T> output_gradient(int64_t width) {
-    const OptionalTensor& grad = backward->grads[0];
-    if (!grad) return {};
-    return steps_of<const T>(
-        widened(*grad, "the output's gradient", sequence_shape(width).view(), "like the output"));
-  }
-
-  template <class T>
-  T* result(Shape shape) {
-    return write<T>(results_.emplace_back(empty(shape, arithmetic_)));
+  template <class U>
+  U* result(Shape shape, ScalarType dtype) {
+    return write<U>(results_.emplace_back(empty(shape, dtype)));
   }
 
   // A result in the input's form, with `width` features.
-  template <class T>
-  Steps<T> sequence_result(int64_t width) {
-    result<T>(sequence_shape(width).view());
-    return steps_of<T>(results_.back());
-  }
+  Steps<char> sequence_result(int64_t width, ScalarType dtype);
 
   // What forward keeps for backward; null in inference.
   template <class T>
@@ -100,7 +85,7 @@ class SequenceCall {
   struct SequenceShape {
     int64_t sizes[3];
     size_t rank;
-    Shape view() const { return {sizes, rank}; }
+    operator Shape() const { return {sizes, rank}; }
   };
 
   SequenceShape sequence_shape(int64_t width) const;
@@ -110,42 +95,20 @@ class SequenceCall {
   void take_lengths();
 
   const int64_t* on_device(const Tensor& indices, const char* name);
-  Tensor widened(const Tensor& tensor, Name name, Shape shape, const char* meaning) const;
+  void check_typed(const Tensor& tensor, const char* name, ScalarType dtype) const;
+  Tensor as_stored(const Tensor& tensor, Name name, Shape shape, const char* meaning) const;
   const Tensor& checked_saved(Shape shape);
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
-  template <class T>
-  Steps<T> steps_of(const Tensor& tensor) {
-    const bool has_features = tensor.dim() == arguments.input.dim();
-    const Tensor& rows =
-        keep(has_features && tensor.strides().back() != 1 ? as_contiguous(tensor) : tensor);
-    T* data = const_cast<T*>(read<T>(rows));
-    const Shape strides = rows.strides();
-    if (!batch_.dense()) return {data, strides[0], strides[0]};
-    return {data, strides[!arguments.batch_first], strides[arguments.batch_first]};
-  }
+  template <class Byte>
+  Steps<Byte> steps_of(const Tensor& tensor);
 
   std::shared_ptr<void> device_;
-  ScalarType dtype_, arithmetic_;
+  ScalarType dtype_, arithmetic_, stored_;
   int64_t input_size_ = 0;
   Batch batch_;
   Tensors kept_, results_;
   OptionalTensor saved_;
 };
-
-// Activations cross the schema as (kind, alpha, beta) triples; none means the op's defaults.
-using ActivationList = std::optional<std::vector<double>>;
-
-void check_activation_count(const ActivationList& list, size_t count);
-void check_limit(double limit, const char* name);
-
-template <class T>
-Activation<T> activation_at(const ActivationList& list, size_t index, Kind usual, double limit) {
-  if (!list) return {usual, 0, 0, T(limit)};
-  const double* triple = list->data() + 3 * index;
-  TE_CHECK(triple[0] >= 0 && triple[0] < int(Kind::kCount) && triple[0] == int(triple[0]),
-           "activations holds the unknown kind ", triple[0]);
-  return {Kind(int(triple[0])), T(triple[1]), T(triple[2]), T(limit)};
-}
 
 }  // namespace torch_ext

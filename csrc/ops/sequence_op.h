@@ -32,20 +32,15 @@ struct SequenceOp<kRun> {
                &extra, options...);
   }
 
-  // Converting an argument from Python is slow beside one step, so _NAME_inference has defaults,
-  // which `options` gives as torch.nn's. Rules written in Python are simpler without them.
+  // Saved programs hold these names and the arguments' order, so a new argument goes last and has
+  // a default. Converting one from Python is slow beside a step, so the defaults are torch.nn's.
   static bool declare(const std::string& name, const std::string& options) {
-    const std::string with_defaults =
+    const std::string shared =
         "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, "
         "Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, "
         "bool batch_first=False, " +
         options + ") -> Tensor[]";
-    std::string shared = with_defaults;
-    for (size_t at; (at = shared.find('=')) != shared.npos;) {
-      shared.erase(at, shared.find_first_of(",)", at) - at);
-    }
-    register_op(name, "(" + shared, TORCH_BOX(&forward<false>));
-    register_op("_" + name + "_inference", "(" + with_defaults, TORCH_BOX(&forward<false>));
+    register_with_inference(name, "(" + shared, TORCH_BOX(&forward<false>));
     register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(&forward<true>));
     return register_op(
         "_" + name + "_backward",

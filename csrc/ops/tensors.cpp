@@ -41,12 +41,52 @@ bool is_integer(ScalarType dtype) {
   return false;
 }
 
+// Sharded training frees a parameter by resizing its storage, and leaves its shape.
+void check_storage(const Tensor& tensor, Name name) {
+  const Shape sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t first = tensor.storage_offset(), element = tensor.element_size();
+  int64_t last = first, held;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return;
+    last += (sizes[dim] - 1) * strides[dim];
+  }
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
+  if (held > 0 && reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()) == first * element) {
+    held = 0;
+  }
+  TE_CHECK(held >= (last + 1) * element, name, " must have ", (last + 1) * element,
+           " bytes of storage for its shape ", describe(sizes), ", got ", held,
+           ": was it freed or resized?");
+}
+
+// Through our own allocation, so that running out of memory is always reported alike.
+Tensor copy_as(const Tensor& tensor, ScalarType dtype) {
+  if (device_type(tensor) != device::type()) {
+    return torch::stable::contiguous(torch::stable::to(tensor, dtype));
+  }
+  Tensor copy = empty(tensor.sizes(), dtype);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), 0));
+  return copy;
+}
+
 }  // namespace
 
-std::string describe(Shape shape) {
-  std::string text = "[";
-  for (size_t i = 0; i < shape.size(); ++i) text += (i ? ", " : "") + std::to_string(shape[i]);
-  return text + "]";
+// The ABI's codes are ScalarType's numbers, which saved TorchScript files also fix.
+ScalarType dtype_of(const Tensor& tensor) {
+  std::int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return ScalarType(code);
+}
+
+ScalarType dtype_of(Format format) {
+  if (is_half(format)) return format == Format::kFloat16 ? ScalarType::Half : ScalarType::BFloat16;
+  return format == Format::kFloat64 ? ScalarType::Double : ScalarType::Float;
+}
+
+Format format_of(ScalarType dtype) {
+  if (dtype == ScalarType::Half) return Format::kFloat16;
+  if (dtype == ScalarType::BFloat16) return Format::kBFloat16;
+  return dtype == ScalarType::Double ? Format::kFloat64 : Format::kFloat32;
 }
 
 std::string describe(ScalarType dtype) {
@@ -63,6 +103,8 @@ std::string describe(ScalarType dtype) {
       return "int64";
     case ScalarType::Int:
       return "int32";
+    case ScalarType::Byte:
+      return "uint8";
     case ScalarType::Bool:
       return "bool";
     default:
@@ -88,8 +130,7 @@ Tensor empty(Shape shape, ScalarType dtype) {
     TE_CHECK(!__builtin_mul_overflow(stride, greater(1, shape[dim]), &stride), "a tensor of shape ",
              describe(shape), " has too many elements");
   }
-  namespace abi = torch::stable::detail;
-  const auto code = abi::to<std::int32_t>(abi::from(dtype));
+  const auto code = std::int32_t(dtype);
   TE_CHECK(!__builtin_mul_overflow(stride, int64_t(aoti_torch_dtype_element_size(code)), &stride),
            "a tensor of shape ", describe(shape), " needs more bytes than 64 bits can count");
   AtenTensorHandle handle;
@@ -105,32 +146,35 @@ Tensor empty(Shape shape, ScalarType dtype) {
 }
 
 Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
-  return tensor.scalar_type() == dtype ? tensor : torch::stable::to(tensor, dtype);
+  return dtype_of(tensor) == dtype ? tensor : copy_as(tensor, dtype);
 }
 
 Tensor as_contiguous(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  return tensor.is_contiguous() ? tensor : copy_as(tensor, dtype_of(tensor));
 }
 
 Tensor as_indices(const Tensor& tensor, const char* name) {
-  TE_CHECK(is_integer(tensor.scalar_type()), name, " must have an integer dtype, got ",
-           describe(tensor.scalar_type()));
+  TE_CHECK(is_integer(dtype_of(tensor)), name, " must have an integer dtype, got ",
+           describe(dtype_of(tensor)));
   TE_CHECK(tensor.dim() == 1, name, " must be one-dimensional, got shape ",
            describe(tensor.sizes()));
+  check_storage(tensor, name);
   return as_contiguous(as_dtype(tensor, ScalarType::Long));
 }
 
 std::shared_ptr<void> enter_device(const Tensor& tensor, const char* name) {
   TE_CHECK(device_type(tensor) == device::type(), name, " is on ", describe_device(tensor),
            ", but another argument is on a ", device::dispatch_key(), " device");
+  check_storage(tensor, name);
   return device::make_current(tensor);
 }
 
-void check_same_device(const Tensor& tensor, const char* name, const Tensor& anchor) {
+void admit(const Tensor& tensor, Name name, const Tensor& anchor) {
   TE_CHECK(device_type(tensor) == device::type() &&
                (tensor.is_cpu() || tensor.get_device_index() == anchor.get_device_index()),
-           name, " must be on ", describe_device(anchor), ", like the input, got ",
+           name.text, " must be on ", describe_device(anchor), ", like the input, got ",
            describe_device(tensor));
+  check_storage(tensor, name);
 }
 
 }  // namespace torch_ext

@@ -1,4 +1,4 @@
-// Small conveniences over the stable ABI's tensors.
+// The one place where tensors are admitted, converted and become pointers.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/common.h"
+#include "core/precision.h"
 
 namespace torch_ext {
 
@@ -19,8 +19,17 @@ using OptionalTensors = std::vector<OptionalTensor>;
 using Tensors = std::vector<Tensor>;
 using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 
-std::string describe(Shape shape);
+inline Sizes describe(Shape shape) { return {shape.data(), shape.size()}; }
 std::string describe(ScalarType dtype);
+
+inline std::optional<Sizes> sizes_of(const OptionalTensor& tensor) {
+  return tensor ? std::optional(describe(tensor->sizes())) : std::nullopt;
+}
+
+// Tensor::scalar_type() fails on any dtype newer than the ABI's target.
+ScalarType dtype_of(const Tensor& tensor);
+ScalarType dtype_of(Format format);
+Format format_of(ScalarType dtype);
 
 // The dtype that arithmetic on `dtype` runs in. Refuses all but the four float types.
 ScalarType arithmetic_dtype(ScalarType dtype, const char* name);
@@ -40,9 +49,13 @@ Tensor as_contiguous(const Tensor& tensor);
 // A one-dimensional tensor of any integer dtype, as contiguous int64.
 Tensor as_indices(const Tensor& tensor, const char* name);
 
-// Checks that the tensor is on this library's kind of device, and makes that device current.
+// Every argument passes one of these two, or as_indices, before it is read or copied. They check
+// its device, and that its storage holds all its elements. Lazy negations and zeros do not show in
+// the stable ABI: the dispatcher sends calls with those to torch_ext/_ops, which resolves them.
+
+// For an op's first tensor, whose device becomes the current one.
 [[nodiscard]] std::shared_ptr<void> enter_device(const Tensor& tensor, const char* name);
-void check_same_device(const Tensor& tensor, const char* name, const Tensor& anchor);
+void admit(const Tensor& tensor, Name name, const Tensor& anchor);
 
 template <class T>
 const T* read(const Tensor& tensor) {

@@ -2,6 +2,7 @@
 // runs each CUDA thread as a fiber, with real barriers, shuffles and shared memory.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -24,7 +25,12 @@ using cudaError_t = const char*;  // the message
 constexpr cudaError_t cudaSuccess = nullptr;
 inline const cudaError_t cudaErrorNoKernelImageForDevice = "no kernel image";
 
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrL2CacheSize
+};
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 
@@ -78,6 +84,9 @@ T __shfl_up_sync(unsigned, T value, unsigned distance) {
   const unsigned lane = threadIdx.x % 32;
   return cuda_host::from_lane(value, lane < distance ? lane : lane - distance);
 }
+
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 cudaError_t cudaGetDevice(int* device);

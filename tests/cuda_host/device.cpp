@@ -2,6 +2,7 @@
 // run until they reach a barrier or a shuffle. This file is never instrumented: it tells the
 // sanitizers what a device guarantees, through functions that exist only when they are loaded.
 #include <cuda_runtime.h>
+#include <torch/headeronly/util/Half.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -32,7 +33,9 @@ dim3 gridDim;
 
 namespace torch_ext::cuda {
 alignas(16) char shared_bytes[kSharedLimit + 4096];
-}
+std::uint16_t float16_bits(float x) { return c10::Half(x).x; }
+float float16_value(std::uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
+}  // namespace torch_ext::cuda
 
 namespace cuda_host {
 namespace {
@@ -205,7 +208,8 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMultiProcessorCount ? kProcessors : kSharedLimit;
+  const int values[] = {kProcessors, kSharedLimit, 9, 4096};
+  *value = values[attribute];
   return cudaSuccess;
 }
 

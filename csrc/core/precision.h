@@ -1,0 +1,31 @@
+// A call has three number types: the stored one, the matrix operands', and the arithmetic's. The
+// last is the kernels' template argument T, float or double, and the type of all sums and states.
+#pragma once
+
+#include "core/common.h"
+
+namespace torch_ext {
+
+// TensorFloat32 lies in memory as float32; a product may drop its last 13 bits.
+enum class Format : int { kFloat64, kFloat32, kTensorFloat32, kBFloat16, kFloat16 };
+
+TE_INLINE bool is_half(Format format) { return format >= Format::kBFloat16; }
+TE_INLINE int bytes_of(Format format) {
+  return is_half(format) ? 2 : format == Format::kFloat64 ? 8 : 4;
+}
+
+template <class T>
+constexpr Format kFormatOf = sizeof(T) == 8 ? Format::kFloat64 : Format::kFloat32;
+
+struct Precision {
+  Format stored;   // of the arrays that a call points to
+  Format operand;  // the narrowest that a matrix product may round its operands to
+};
+
+namespace backend {
+
+// If not, the ops widen half types, and the stored type is always the arithmetic's.
+bool reads_half_types();
+
+}  // namespace backend
+}  // namespace torch_ext
