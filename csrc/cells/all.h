@@ -3,5 +3,6 @@
 
 #include "cells/gru.h"
 #include "cells/lstm.h"
+#include "cells/rnn.h"
 
-#define TE_FOR_EACH_CELL(apply) apply(Gru) apply(Lstm)
+#define TE_FOR_EACH_CELL(apply) apply(Gru) apply(Lstm) apply(Rnn)
