@@ -37,10 +37,10 @@ def test_schemas():
     assert_expected_inline(
         "".join(f"{op.default._schema}\n" for op in ops),
         """\
-torch_ext::gru(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int direction, bool final_only, bool linear_before_reset, bool reset_gate_first, float[]? activations, float clip) -> Tensor[]
-torch_ext::lstm(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int direction, bool coupled, float[]? activations, float clip, float cell_clip, float proj_clip) -> Tensor[]
-torch_ext::svdf(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int rank, float[]? activation) -> Tensor[]
-torch_ext::_svdf_backward(Tensor?[] grads, Tensor saved, bool wants_input, bool wants_weights, Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths, Tensor? offsets, Tensor? batch_sizes, Tensor? reset, bool batch_first, int rank, float[]? activation) -> Tensor[]
+torch_ext::gru(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, bool batch_first=False, int direction=0, bool final_only=False, bool linear_before_reset=True, bool reset_gate_first=True, float[]? activations=None, float clip=0., float layer_norm_eps=0., int operands=0, SymInt longest=0, Tensor? dropout_mask=None, float recurrent_dropout=0., Tensor? zoneout_mask=None, float[]? zoneout=None) -> Tensor[]
+torch_ext::lstm(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, bool batch_first=False, int direction=0, bool coupled=False, float[]? activations=None, float clip=0., float cell_clip=0., float proj_clip=0., float layer_norm_eps=0., bool return_cells=False, int operands=0, SymInt longest=0, Tensor? dropout_mask=None, float recurrent_dropout=0., Tensor? zoneout_mask=None, float[]? zoneout=None) -> Tensor[]
+torch_ext::svdf(Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, bool batch_first=False, int rank=1, float[]? activation=None, int operands=0, SymInt longest=0) -> Tensor[]
+torch_ext::_svdf_backward(Tensor?[] grads, Tensor saved, bool wants_input, bool wants_weights, Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, bool batch_first=False, int rank=1, float[]? activation=None, int operands=0, SymInt longest=0) -> Tensor[]
 torch_ext::mask_offsets(Tensor mask) -> Tensor[]
 torch_ext::mask_pack(Tensor input, Tensor mask, Tensor offsets, Tensor? lengths, SymInt rows) -> Tensor
 torch_ext::mask_unpack(Tensor values, Tensor mask, Tensor offsets, Tensor? lengths, Tensor? padding) -> Tensor
@@ -320,9 +320,9 @@ def test_the_op_itself():
     assert_expected_inline(
         texts,
         """\
-RuntimeError: weights must have 4 entries, got 0
+RuntimeError: weights must have 4 to 6 entries for each direction, got 0
 RuntimeError: weight must be a tensor, got None
-RuntimeError: states must have 1 entries, got 0
+RuntimeError: states must have 1 entries, or twice that with the reset states, got 0
 RuntimeError: direction must be 0 (forward), 1 (backward) or 2 (bidirectional), got 3
 RuntimeError: activations must hold 2 triples of kind, alpha and beta, got 1 numbers
 RuntimeError: activations holds the unknown kind 99
