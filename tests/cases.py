@@ -97,6 +97,9 @@ class Draw:
             return values.transpose(0, dim).contiguous().transpose(0, dim)
         return values
 
+    def integers(self, bound, *shape):
+        return torch.randint(bound, shape, generator=self.generator, dtype=torch.uint8)
+
     def matrix(self, rows, columns):
         return self.tensor(rows, columns, scale=0.7 / max(columns, 1) ** 0.5)
 
@@ -132,17 +135,19 @@ def _layout(draw, form, steps, batch, resets):
     reset = torch.rand(leading, generator=draw.generator) < 0.3 if resets else None
     given = lengths if form in ("lengths", "holes") else None
     layout = {"lengths": given, "offsets": offsets, "batch_sizes": batch_sizes, "reset": reset}
+    if offsets is not None and draw.flag():
+        layout["longest"] = max(lengths.tolist(), default=0) + draw.random.randrange(2)
     return leading, layout | {"batch_first": batch_first}
 
 
-def _cell(cell, draw, batch, features, plain):
+def _cell(cell, draw, batch, leading, features, plain):
     """Draws the options by their defaults' types, and the weights as a module's settings would."""
     options = {"direction": draw.random.randrange(3)}
     count = 2 if options["direction"] == BIDIRECTIONAL else 1
     if not plain:
         options["activations"] = draw.activations(count * len(cell.activations))
     for name, default in cell.options.items():
-        if isinstance(default, bool) and name != "return_cells":
+        if isinstance(default, bool):
             options[name] = draw.flag(0.15 if name == "final_only" else 0.4)
         elif name.endswith("clip") and not plain:
             # Unbounded gates would overflow without a limit.
@@ -155,8 +160,14 @@ def _cell(cell, draw, batch, features, plain):
         peephole=draw.flag(),
         proj_size=draw.size() if projects else 0,
         proj_bias=projects and draw.flag(),
-        layer_norm=draw.flag(0.4) and cells > 2,  # fewer cells make it a step function
+        # Fewer cells make it a step function.
+        layer_norm=draw.random.choice((False, False, True, "ba")) if cells > 2 else False,
     )
+    if layer.layer_norm == "ba" and "linear_before_reset" in options:
+        options["linear_before_reset"] = True
+    if "layer_norm_eps" in cell.options and (plain or draw.flag()):
+        # With a small one, Ba's norm of a zero state magnifies rounding hundreds of times.
+        options["layer_norm_eps"] = draw.random.uniform(0.05, 0.2)
     sums = len(cell.gates(cell.Call(**options))) * cells
     sizes = Sizes(features, sums, cells, layer.proj_size or cells)
     absent = [stem for stem in ("bias_ih", "bias_hh") if draw.flag(0.4)]
@@ -169,14 +180,22 @@ def _cell(cell, draw, batch, features, plain):
         return (weight.fill or 0) / 2 + draw.tensor(*shape, scale=0.2)
 
     weights = cell.slots([{w.stem: tensor(w) for w in present} for _ in range(count)])
+    widths = cell.state_widths(sizes)
     states = [
         draw.tensor(count, batch, width, scale=0.5) if draw.flag(0.7) else None
-        for width in cell.state_widths(sizes)
+        for width in widths * (2 if draw.flag() else 1)  # and those that a reset goes to
     ]
+    if draw.flag(0.3):
+        options["recurrent_dropout"] = draw.random.uniform(0.1, 0.4)
+        options["dropout_mask"] = draw.integers(4, count, batch, widths[0]) > 0
+    if draw.flag(0.35):
+        options["zoneout"] = [draw.random.uniform(0.0, 0.6) for _ in widths]
+        if draw.flag(0.65):
+            options["zoneout_mask"] = draw.integers(2 ** len(widths), *leading, count * max(widths))
     return weights, states, options
 
 
-def _svdf(draw, batch, features, plain):
+def _svdf(draw, batch, leading, features, plain):
     units, rank, memory = draw.size(), draw.random.randint(1, 3), draw.size()
     weights = [draw.matrix(units * rank, features), draw.matrix(units * rank, memory)]
     weights.append(draw.tensor(units) if draw.flag() else None)
@@ -191,11 +210,11 @@ def make_case(name, seed, *, sizes=AWKWARD, steps=None, batch=None, form=None, p
     steps = draw.random.randint(1, 6) if steps is None else steps
     batch = draw.random.choice((1, 2, 3, 5, 11)) if batch is None else batch
     features = draw.size()
-    leading, layout = _layout(draw, form, steps, batch, name != "svdf" and draw.flag(0.3))
+    leading, layout = _layout(draw, form, steps, batch, draw.flag(0.3))
     build = partial(_cell, CELLS[name]) if name in CELLS else _svdf
-    weights, states, options = build(draw, batch, features, plain)
+    weights, states, options = build(draw, batch, leading, features, plain)
     op = _ops.BY_NAME[name]
-    rest = op.positional(layout | options, op._least)
+    rest = op.positional(layout | options)
     return Case(name, (draw.tensor(*leading, features), weights, states, *rest))
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext._checks import CallError, check_features, check_tensor, checked_flag
-from torch_ext._compat import assert_async, is_readable, ragged_dim
+from torch_ext._checks import CallError, check_features, check_storage, check_tensor, checked_flag
+from torch_ext._compat import assert_async, cached_extremes, is_readable, ragged_dim
 from torch_ext._jagged import jagged_like
 
 Lengths = Tensor | Sequence[float]
@@ -42,6 +42,9 @@ class Batch:
             else:
                 self.values = _jagged_values(input, "input", 3)
                 self.layout = {"offsets": input.offsets(), "lengths": input.lengths()}
+                _, longest = cached_extremes(input)
+                if longest is not None and not input.is_cpu:  # it spares a GPU a wait for the host
+                    self.layout["longest"] = longest
         elif lengths is not None:
             self.layout["lengths"] = _lengths_tensor(lengths, input)
         if reset is not None:
@@ -86,6 +89,7 @@ class Batch:
     def sort(self, state: Tensor, dim: int) -> Tensor:
         """Puts a state's sequences in the order of packed input's rows."""
         order = self.source.sorted_indices
+        check_storage(state, "the state")
         return state if order is None else state.index_select(dim, order)
 
     def unsort(self, state: Tensor, dim: int) -> Tensor:
@@ -135,6 +139,7 @@ def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
         lengths = lengths.cpu()
     if not lengths.is_floating_point():
         return lengths
+    check_storage(lengths, "lengths")
     lengths = lengths.detach()
     whole = lengths.frac() == 0  # not for inf or NaN
     if not (lengths.is_cpu and is_readable(lengths)):

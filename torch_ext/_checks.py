@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 
 import numpy
+import torch
 from torch import Tensor
+
+from torch_ext._compat import is_zero_tensor, transforms_active
 
 
 class CallError(RuntimeError, ValueError):
@@ -19,6 +22,20 @@ class KindError(TypeError, ValueError, RuntimeError):
 def check_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_storage(tensor: Tensor, name: str) -> None:
+    """For a tensor that torch's kernels read before ours do. Theirs crash on freed storage."""
+    if torch.compiler.is_compiling() or transforms_active():
+        return
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if (
+        plain
+        and not tensor.untyped_storage().nbytes()
+        and tensor.numel()
+        and not is_zero_tensor(tensor)
+    ):
+        raise RuntimeError(f"{name} has {tensor.numel()} elements, but its storage was freed")
 
 
 def is_number(value: object) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_tensor, checked_flag, describe_state
+from torch_ext._checks import check_storage, check_tensor, checked_flag, describe_state
 from torch_ext.cells import LSTM
 
 State = tuple[Tensor, Tensor]
@@ -146,6 +146,8 @@ def _check_side(name: str, weights: LSTMWeights | None, state: State | None) -> 
         and all(isinstance(part, Tensor) and part.dim() == 2 for part in state)
     ):
         raise ValueError(f"{name}_state must be (h [B, O], c [B, C]), got {describe_state(state)}")
+    for part in state or ():
+        check_storage(part, f"{name}_state")
 
 
 def _linked_inputs(
@@ -178,6 +180,8 @@ def _linked_inputs(
         return values, aux
     for name, weights in given:
         assert weights is not None and weights.aux is not None
+        check_storage(weights.input, f"{name}.input")
+        check_storage(weights.aux, f"{name}.aux")
         shape = [weights.input.shape[0], aux.shape[-1]]
         if list(weights.aux.shape) != shape or weights.aux.dtype != weights.input.dtype:
             raise ValueError(
@@ -185,6 +189,8 @@ def _linked_inputs(
                 f"got {weights.aux.dtype} of shape {list(weights.aux.shape)}"
             )
     # W x + V aux is one product of the concatenations.
+    check_storage(values, "input")
+    check_storage(aux, "aux_input")
     joined = torch.cat([values, aux], -1)
     return joined, joined
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ext._checks import check_storage
 from torch_ext._jagged import make_jagged
 from torch_ext._ops.movement import mask_offsets, mask_pack
 
@@ -53,6 +54,7 @@ def _check_arguments(tensor: Tensor, mask: Tensor, nested_dim: int, layout: obje
         if not isinstance(value, Tensor) or value.is_nested:
             kind = "a nested one" if isinstance(value, Tensor) else type(value).__name__
             raise RuntimeError(f"{name} must be a dense tensor, got {kind}")
+        check_storage(value, name)
     if tensor.dim() == 0:
         raise RuntimeError("tensor must have at least one dim, got a scalar")
     if nested_dim not in (0, 1):

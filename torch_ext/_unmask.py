@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._checks import check_storage
 from torch_ext._compat import cached_extremes, ragged_dim
 from torch_ext._ops.movement import mask_unpack
 
@@ -16,6 +17,7 @@ def unmask(nt: Tensor, mask: Tensor, padding: complex = 0) -> Tensor:
         dense = isinstance(mask, Tensor) and not mask.is_nested
         got = f"shape {list(mask.shape)}" if dense else type(mask).__name__
         raise RuntimeError(f"mask must be a dense tensor of shape [{nt.size(0)}, T], got {got}")
+    check_storage(mask, "mask")
     values, offsets, lengths = _rows(nt)
     if isinstance(padding, Tensor) or not hasattr(padding, "real"):
         raise TypeError(f"padding must be a number, got {type(padding).__name__}")

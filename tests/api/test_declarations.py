@@ -14,9 +14,7 @@ from torch_ext.cells import CELLS, OPERATORS
 def test_the_declaration_matches_the_schema(name):
     schema = torch_ext._ops.BY_NAME[name].inference._schema
     declared = list(OPERATORS[name].Call()._asdict().items())
-    assert [(each.name, each.default_value) for each in schema.arguments] == declared[
-        : len(schema.arguments)
-    ]
+    assert [(each.name, each.default_value) for each in schema.arguments] == declared
 
 
 def flops(function, *args, **kwargs):

@@ -362,9 +362,18 @@ RuntimeError: reset must have shape [5, 2], got [2, 5]
     )
 
 
-def test_running_out_of_memory_says_so(device):
-    with pytest.raises(RuntimeError, match=f"{device.type.upper()} out of memory. Cannot allocate"):
-        torch_ext.broadcast_to(zeros(1, device=device), [2**50])
+@pytest.mark.parametrize("trains", [False, True])
+def test_running_out_of_memory_says_so(trains, device):
+    one = zeros(1, 1, 1, device=device, requires_grad=trains)
+    layer = nn.GRU(1, 2**10, device=device).requires_grad_(trains)
+    for call in (
+        lambda: torch_ext.broadcast_to(one, [2**50]),
+        lambda: layer(one.expand(2**24, 2**14, 1)),
+    ):
+        with pytest.raises(
+            torch.OutOfMemoryError, match=f"{device.type.upper()} out of memory. Can"
+        ):
+            call()
 
 
 FAULTS = {

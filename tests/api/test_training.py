@@ -3,7 +3,10 @@
 import copy
 import pickle
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +32,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
+from torch_ext._batch import Batch
+from torch_ext.cells import GRU
 
 LENGTHS = [2, 4, 1]
 FORMS = {
@@ -42,11 +47,12 @@ every_form = pytest.mark.parametrize("form", FORMS)
 class OpRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.args = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "torch_ext":
             self.names.append(op.__name__)
+            self.args.append(args)
         return op(*args, **kwargs or {})
 
 
@@ -66,7 +72,7 @@ def test_only_training_saves_for_backward(kind, mode, autocast, device):
 @every_op
 @every_form
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_computes_in_float32(kind, form, dtype, device):
+def test_autocast_returns_float32(kind, form, dtype, device):
     layer = make_layer(kind, device, torch.float32)
     x = random(3, 4, FEATURES, device=device, dtype=dtype)
     with torch.autocast(device.type, dtype):
@@ -74,6 +80,42 @@ def test_autocast_computes_in_float32(kind, form, dtype, device):
         got = with_gradients(results, x, layer)
     assert {t.dtype for t in floats(results)} == {torch.float32}
     assert_close(got, with_gradients(FORMS[form](layer, x.float()), x, layer), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ["eager", "no_grad", "compiled", "exported"])
+@pytest.mark.parametrize(("dtype", "operands"), [(torch.bfloat16, 2), (torch.float16, 3)])
+def test_autocast_names_the_operands_type(route, dtype, operands, fresh_compiler):
+    layer, x, seen = make_layer("gru", dtype=torch.float32), torch.ones(2, 3, FEATURES), []
+
+    def backend(graph, inputs):
+        seen.extend(node.args for node in graph.graph.nodes if "torch_ext" in str(node.target))
+        return graph
+
+    if route == "compiled":
+        layer = torch.compile(layer, backend=backend, fullgraph=True)
+    elif route == "exported":
+        layer = torch.export.export(layer, (x,)).module()
+    recorder = nullcontext() if route == "compiled" else OpRecorder()
+    with torch.set_grad_enabled(route != "no_grad"), torch.autocast("cpu", dtype), recorder:
+        layer(x)
+    assert [GRU.Call(*args).operands for args in seen or recorder.args] == [operands]
+
+
+def test_a_gpu_call_gets_tf32_if_allowed_and_the_longest_length(monkeypatch, request):
+    op, x = torch_ext._ops.gru, SimpleNamespace(is_cuda=True, dtype=torch.float32)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    for setting, want in (("ieee", {}), ("tf32", {"operands": 1})):
+        matmul.fp32_precision = setting
+        op.with_precision(x, [], [], named := {})
+        assert named == want
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    op.with_precision(x, [], [], named := {})
+    assert named == {}
+
+    values, offsets = torch.empty(7, 3, device="meta"), torch.tensor([0, 5, 7], device="meta")
+    nested = torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=5)
+    assert Batch(nested, None, None, False).layout["longest"] == 5
 
 
 @every_op

@@ -312,7 +312,7 @@ def test_external_data(load, tmp_path):
         ("GRU", {"activations": ["Sigmoid", "Swish"]}, "must be one of .* got 'Swish'"),
         ("GRU", {"activations": ["Sigmoid", "Affine"]}, "Affine needs a value in activation_alpha"),
         ("LSTM", {"input_forget": 1, "activations": ["Relu"] * 3}, "input_forget needs gates"),
-        ("RNN", {}, "RNN node 'cell': only the standard operators"),
+        ("AttnLSTM", {}, "AttnLSTM node 'cell': only the standard operators"),
     ],
 )
 def test_what_cannot_be_expressed(load, op_type, attributes, message):

@@ -45,7 +45,7 @@ class _Request:
 
 
 def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
-    """`op` has the `forward`, `backward` and `reference` of a SequenceOp."""
+    """`op` has the `run_forward`, `run_backward` and `reference` of a SequenceOp."""
     call = _Call(op, len(weights), len(states), rest)
     run = _Forward.apply if transforms_active() else _apply_eagerly
     return list(run(call, input, *weights, *states, *[rest[place] for place in call.places])[:-1])
@@ -76,7 +76,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(call.op.forward(*call.arguments(tensors)))
+        return tuple(call.op.run_forward(*call.arguments(tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -101,7 +101,7 @@ class _Backward(torch.autograd.Function):
     def forward(request: _Request, saved: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         call = request.call
         grads, tensors = list(rest[: request.results]), rest[request.results :]
-        return tuple(call.op.backward(grads, saved, *request.wants, *call.arguments(tensors)))
+        return tuple(call.op.run_backward(grads, saved, *request.wants, *call.arguments(tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

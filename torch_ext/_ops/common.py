@@ -31,6 +31,21 @@ def native_op(
     return op
 
 
+def runner(op: Any) -> Callable[..., Any]:
+    """For eager calls. The stable ABI cannot raise the error that batch size finders catch."""
+    direct = _compat.direct(op)
+
+    def run(*args: Any) -> Any:
+        try:
+            return direct(*args)
+        except RuntimeError as error:
+            if " out of memory" in str(error) and not isinstance(error, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
+
+    return run
+
+
 def _resolved(value: Any) -> Any:
     """With every tensor's memory holding its values."""
     if isinstance(value, (list, tuple)):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_ext import _compat
 from torch_ext._ops.autograd import is_differentiated
-from torch_ext._ops.common import native_op
+from torch_ext._ops.common import native_op, runner
 from torch_ext._ops.eager import eager_apply
 from torch_ext._ops.library import RULES
 
@@ -30,6 +30,7 @@ class LinearOp:
     ) -> None:
         self.adjoint, self.mapped = adjoint, mapped
         self.public, self.inference = native_op(name, fake), native_op(f"_{name}_inference", fake)
+        self.infer = runner(self.inference)
         RULES.impl(self.inference, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         RULES.impl(name, partial(_Linear.apply, self), "FuncTorchDynamicLayerFrontMode")
@@ -40,7 +41,7 @@ class LinearOp:
             return self.public(input, *rest)
         if is_differentiated(input):
             return _apply_eagerly(self, input, *rest)
-        return self.inference(input, *rest)
+        return self.infer(input, *rest)
 
     def _autograd_kernel(self, keys: Any, input: Tensor, *rest: Any) -> Tensor:
         if is_differentiated(input):
@@ -59,7 +60,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(op: LinearOp, *args: Any) -> Tensor:
-        return op.inference(*args)
+        return op.infer(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

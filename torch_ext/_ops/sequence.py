@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_ext import _compat
 from torch_ext._compat import any_autocast_enabled, transforms_active
 from torch_ext._ops import autograd, fake, flops, precision, vmap
-from torch_ext._ops.common import ONNX_WRITERS, native_op
+from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
 from torch_ext._ops.library import RULES
 from torch_ext.cells.operator import TENSORS, Operator
 
@@ -45,10 +45,9 @@ class SequenceOp:
             backward(fake.backward),
             backward(partial(flops.backward, operator)),
         )
-        self._infer = _compat.direct(self.inference)
-        arguments = _compat.schema(self.public).arguments
-        self._least = sum(not each.has_default_value() for each in arguments) - len(TENSORS)
-        self._hints = any(each.name == "operands" for each in arguments)
+        self.infer, self.run_forward, self.run_backward = map(
+            runner, (self.inference, self.forward, self.backward)
+        )
 
         for op in (self.inference, self.forward, self.backward):
             RULES.impl(op, torch.library.fallthrough_kernel, "Autograd")
@@ -71,14 +70,12 @@ class SequenceOp:
             return ONNX_WRITERS["sequence"](self.operator, call)
         input, weights, states = self.with_precision(input, weights, states, named)
         if traced:
-            return self.public(input, weights, states, *self.positional(named, self._least))
+            return self.public(input, weights, states, *self.positional(named))
         if autograd.is_differentiated(input, *weights, *states):
-            return autograd.apply(
-                self, input, weights, states, *self.positional(named, self._least)
-            )
+            return autograd.apply(self, input, weights, states, *self.positional(named))
         if named:
-            return self._infer(input, weights, states, *self.positional(named))
-        return self._infer(input, weights, states)
+            return self.infer(input, weights, states, *self.positional(named))
+        return self.infer(input, weights, states)
 
     def with_precision(
         self, input: Tensor, weights: Any, states: Any, named: dict[str, Any]
@@ -90,13 +87,13 @@ class SequenceOp:
             input, weights, states, operands = precision.autocast(input, weights, states)
         if not operands and input.is_cuda and precision.may_use_tf32(input):
             operands = precision.TF32
-        if operands and self._hints:
+        if operands:
             named["operands"] = operands
         return input, weights, states
 
-    def positional(self, named: Mapping[str, Any], count: int = 0) -> list[Any]:
+    def positional(self, named: Mapping[str, Any]) -> list[Any]:
         """The arguments after the states, as far as the last one that is named."""
-        rest = list(self._defaults)
+        rest, count = list(self._defaults), 0
         for name, value in named.items():
             place = self._places[name]
             rest[place] = value
@@ -115,7 +112,7 @@ class SequenceOp:
         """torch.func sees through an autograd.Function only before it unwraps the tensors."""
         if autograd.may_differentiate():
             return autograd.apply(self, *self._autocast(*args))
-        return self.inference(*self._autocast(*args))
+        return self.infer(*self._autocast(*args))
 
     def _autograd_kernel(
         self, keys: Any, input: Tensor, weights: Any, states: Any, *rest: Any

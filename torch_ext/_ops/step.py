@@ -20,7 +20,6 @@ class StepOp:
 
     def __init__(self, op: SequenceOp) -> None:
         self._op, self.positional = op, op.positional
-        self._forward, self._backward = _compat.direct(op.forward), _compat.direct(op.backward)
 
     def __call__(
         self, input: Tensor, weights: OptionalTensors, states: OptionalTensors, **named: Any
@@ -30,18 +29,18 @@ class StepOp:
             return [state.squeeze(0) for state in results[1:]]
         if autograd.is_differentiated(input, *weights, *states):
             input, weights, states = self._op.with_precision(input, weights, states, named)
-            return autograd.apply(
-                self, input, weights, states, *self.positional(named, self._op._least)
-            )
+            return autograd.apply(self, input, weights, states, *self.positional(named))
         results = self._op(input.unsqueeze(0), weights, _deeper(states), **named)
         return [state.squeeze_(0) for state in results[1:]]
 
-    def forward(self, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
-        _, *finals, saved = self._forward(input.unsqueeze(0), weights, _deeper(states), *rest)
+    def run_forward(self, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
+        _, *finals, saved = self._op.run_forward(
+            input.unsqueeze(0), weights, _deeper(states), *rest
+        )
         # In place, since the caller may not change a view that an autograd function returns.
         return [*[state.squeeze_(0) for state in finals], saved]
 
-    def backward(
+    def run_backward(
         self,
         grads: OptionalTensors,
         saved: Tensor,
@@ -52,7 +51,7 @@ class StepOp:
         states: Any,
         *rest: Any,
     ) -> list[Tensor]:
-        results = self._backward(
+        results = self._op.run_backward(
             [None, *_deeper(grads)],
             saved,
             wants_input,

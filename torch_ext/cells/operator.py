@@ -72,8 +72,6 @@ class Operator:
         count = len(self.stems)
         while count > self.required_slots and directions[0].get(self.stems[count - 1]) is None:
             count -= 1
-        if count > self.required_slots:
-            count = max(count, min(8, len(self.stems)))
         return [own.get(stem) for own in directions for stem in self.stems[:count]]
 
     def is_state(self, result: int) -> bool:

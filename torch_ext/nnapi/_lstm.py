@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._checks import check_storage
 from torch_ext._lstm import LSTMWeights, lstm
 from torch_ext.nnapi import _lstm_operands as at
 from torch_ext.nnapi._lstm_validation import checked_operands
@@ -40,6 +41,8 @@ def _weights(operands: Sequence[Any], side: at.Side) -> LSTMWeights:
 
     def stacked(indices: range) -> Any:
         blocks = [operands[index] for index in indices[coupled:]]
+        for index, block in zip(indices[coupled:], blocks, strict=True):
+            check_storage(block, f"operand {index}")
         return None if blocks[0] is None else torch.cat(blocks)
 
     return LSTMWeights(

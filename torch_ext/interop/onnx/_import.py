@@ -32,7 +32,7 @@ from torch_ext.nn._stack import RecurrentStack
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _WEIGHTS = ("W", "R", "B", "P")
 _CELLS = {cell.onnx.op_type: cell for cell in CELLS.values()}
-_FOREIGN_CELLS = ("RNN", "AttnLSTM", "DynamicQuantizeLSTM")
+_FOREIGN_CELLS = ("AttnLSTM", "DynamicQuantizeLSTM")
 _BY_LOWER_NAME = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
 
 
