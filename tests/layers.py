@@ -12,6 +12,7 @@ LAYERS = {
     "gru": lambda: nn.GRU(FEATURES, 4, batch_first=True),
     "lstm": lambda: nn.LSTM(FEATURES, 4, batch_first=True),
     "svdf": lambda: nn.SVDF(FEATURES, 4, 3, 2, activation=Activation("elu", 0.7), batch_first=True),
+    "rnn": lambda: nn.RNN(FEATURES, 4, nonlinearity="relu", batch_first=True),
     "gru-options": lambda: nn.GRU(
         FEATURES,
         2,

@@ -1,4 +1,4 @@
-"""nn.GRU and nn.LSTM against their namesakes in torch.nn."""
+"""The modules for sequences against their namesakes in torch.nn."""
 
 import pytest
 import torch
@@ -15,12 +15,13 @@ SHARED = [
     {"num_layers": 2, "bidirectional": True, "batch_first": True},
 ]
 CONFIGURATIONS = [
-    *((name, options) for name in ("GRU", "LSTM") for options in SHARED),
+    *((name, options) for name in ("GRU", "LSTM", "RNN") for options in SHARED),
+    ("RNN", {"nonlinearity": "relu", "num_layers": 2, "bidirectional": True}),
     ("LSTM", {"proj_size": 2, "bias": False}),
     ("LSTM", {"proj_size": 4, "num_layers": 2, "bidirectional": True}),
 ]
 every_configuration = pytest.mark.parametrize(("name", "options"), CONFIGURATIONS, ids=str)
-both_cells = pytest.mark.parametrize("name", ["GRU", "LSTM"])
+every_cell = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
 
 
 def make_pair(name, device, dtype=torch.float64, **options):
@@ -37,7 +38,7 @@ def random_state(module, *batch):
         random(count, *batch, size, device=weight.device, dtype=weight.dtype)
         for size in (module.proj_size or module.hidden_size, module.hidden_size)
     )
-    return h if module.mode == "GRU" else (h, c)
+    return (h, c) if module.mode == "LSTM" else h
 
 
 @every_configuration
@@ -47,7 +48,8 @@ def test_same_parameters_from_the_same_seed(name, options, device):
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert_close(ours.all_weights, theirs.all_weights, rtol=0, atol=0)
     assert repr(ours).startswith(f"{name}(3, 5")
-    assert sorted(repr(ours)[:-1].split(", ")) == sorted(repr(theirs)[:-1].split(", "))
+    text = repr(ours).replace(", nonlinearity='relu'", "")  # which torch.nn leaves out
+    assert sorted(text[:-1].split(", ")) == sorted(repr(theirs)[:-1].split(", "))
 
 
 @every_configuration
@@ -69,7 +71,7 @@ def test_values_and_gradients(name, options, form, has_state, device):
     assert_close(*(with_gradients(r, x, state, m) for r, m in zip(results, pair, strict=True)))
 
 
-@both_cells
+@every_cell
 def test_float32(name, device):
     pair = make_pair(name, device, torch.float32, num_layers=2, bidirectional=True)
     x = random(7, 2, 3, device=device, dtype=torch.float32)
@@ -102,7 +104,7 @@ def test_state_dicts_load_both_ways(name, options, assign, device):
         assert_close(target(x), source(x))
 
 
-@both_cells
+@every_cell
 def test_dropout_acts_between_layers_in_training_only(name, device):
     pair = make_pair(name, device, num_layers=3, dropout=1.0)
     x = random(4, 2, 3, device=device)
@@ -112,7 +114,7 @@ def test_dropout_acts_between_layers_in_training_only(name, device):
     assert not torch.allclose(pair[0](x)[0], trained)
 
 
-@both_cells
+@every_cell
 def test_dropout_draws_the_same_masks(name):
     pair, x = make_pair(name, "cpu", num_layers=3, dropout=0.4), random(4, 2, 3)
     results = []
@@ -122,13 +124,13 @@ def test_dropout_draws_the_same_masks(name):
     assert_close(*results)
 
 
-@both_cells
+@every_cell
 def test_dropout_with_one_layer_warns(name):
     with pytest.warns(UserWarning, match="num_layers > 1"):
         getattr(torch_ext.nn, name)(3, 5, dropout=0.5)
 
 
-@both_cells
+@every_cell
 def test_reverse_is_the_forward_module_on_flipped_input(name, device):
     theirs = make_pair(name, device, num_layers=2)[1]
     ours = getattr(torch_ext.nn, name)(3, 5, 2, reverse=True, device=device, dtype=torch.float64)
@@ -162,7 +164,7 @@ def test_gru_options_mean_what_they_do_in_the_function(device):
     assert_close(m(x), (sequence[:, 0], single))
 
 
-@both_cells
+@every_cell
 def test_a_subclass_can_be_printed(name):
     class Narrow(getattr(torch_ext.nn, name)):
         def __init__(self, size):
@@ -193,7 +195,7 @@ def test_the_attributes_that_recipes_read(name, options):
         ours.check_forward_args(x, random_state(ours, 3), None)
 
 
-@both_cells
+@every_cell
 def test_weight_drop_as_recipes_write_it(name):
     pair, x = make_pair(name, "cpu"), random(4, 2, 3)
     for module in pair:
@@ -202,3 +204,15 @@ def test_weight_drop_as_recipes_write_it(name):
         module._flat_weights = [getattr(module, name) for name in module._flat_weights_names]
         module._init_flat_weights()
     assert_close(pair[0](x), pair[1](x))
+
+
+def test_the_nonlinearity_of_an_rnn():
+    theirs, x = torch.nn.RNN(3, 4, 2, "relu", False).double(), random(4, 2, 3)
+    assert_close(torch_ext.convert(theirs)(x), theirs(x))
+    cell = torch.nn.RNNCell(3, 4, True, "relu").double()
+    assert_close(torch_ext.convert(cell)(x[0]), cell(x[0]))
+    assert torch_ext.nn.RNN(3, 4, activations=["relu"]).mode == "RNN_RELU"
+    with pytest.raises(ValueError, match="nonlinearity must be 'tanh' or 'relu', got 'gelu'"):
+        torch_ext.nn.RNN(3, 4, nonlinearity="gelu")
+    with pytest.raises(ValueError, match="activations replace the nonlinearity"):
+        torch_ext.nn.RNN(3, 4, nonlinearity="relu", activations=["gelu"])

@@ -7,7 +7,7 @@ from onnx_helpers import Wrapped, assert_same_results, export, op_counts, run
 import torch_ext
 from torch_ext import Activation, LSTMWeights
 from torch_ext._activations import DEFAULTS
-from torch_ext.nn import GRU, LSTM, SVDF
+from torch_ext.nn import GRU, LSTM, RNN, SVDF
 
 TRACED = (5, [4, 1])
 OTHERS = [(9, [9, 0, 3]), (3, [0, 0]), (1, [1])]
@@ -77,13 +77,16 @@ CELLS = {
         lambda: LSTM(3, 4, proj_size=5, proj_bias=True, proj_clip=0.4, bidirectional=True),
         {"Scan": 2},
     ),
+    "rnn_stack": (lambda: RNN(3, 4, 2, "relu", bidirectional=True, batch_first=True), {"RNN": 2}),
+    "rnn_clip": (lambda: RNN(3, 4, bias=False, reverse=True, clip=0.5), {"RNN": 1}),
+    "rnn_foreign_function": (lambda: RNN(3, 4, activations=["elu"]), {"Scan": 1}),
     "svdf": (lambda: SVDF(3, 4, 5, rank=2, batch_first=True), {"Conv": 1}),
     "svdf_no_memory": (lambda: SVDF(3, 4, 1, bias=False, activation=None), {"Conv": 1}),
 }
 
 
 def sequence_ops(counts):
-    return {op: counts[op] for op in ("GRU", "LSTM", "Scan", "Loop", "Conv") if counts[op]}
+    return {op: counts[op] for op in ("GRU", "LSTM", "RNN", "Scan", "Loop", "Conv") if counts[op]}
 
 
 @pytest.mark.parametrize("name", CELLS)

@@ -360,3 +360,24 @@ def test_bad_files(tmp_path):
         path.write_bytes(other)
         with pytest.raises(ValueError, match="not an ONNX model"):
             from_onnx(path)
+
+
+@pytest.mark.parametrize(
+    ("direction", "names"),
+    [("forward", None), ("reverse", ["Relu", "Relu"]), ("bidirectional", ["Sigmoid", "Relu"])],
+)
+def test_an_rnn_node(direction, names, tmp_path):
+    count = 2 if direction == "bidirectional" else 1
+    shapes = {"W": (count, 4, 3), "R": (count, 4, 4), "B": (count, 8)}
+    constants = {name: torch.randn(shape) / 2 for name, shape in shapes.items()}
+    feeds = {"X": torch.randn(5, 2, 3), "lengths": torch.tensor([3, 5], dtype=torch.int32)}
+    feeds["h"] = torch.randn(count, 2, 4)
+    attributes = {"hidden_size": 4, "direction": direction, "activations": names, "clip": 0.9}
+    inputs = ["X", *constants, "lengths", "h"]
+    node = onnx.helper.make_node("RNN", inputs, ["Y", "Y_h"], **attributes)
+    model = single_node_model(node, feeds, constants)
+    onnx.save(model, tmp_path / "rnn.onnx")
+    (layer,) = torch_ext.interop.from_onnx(tmp_path / "rnn.onnx").values()
+    x, lengths, h = feeds.values()
+    torch.testing.assert_close(run_like_node(layer, x, [h], lengths), run(model, feeds.values()))
+    assert layer.nonlinearity == ("relu" if direction == "reverse" else "tanh")

@@ -2,6 +2,7 @@
 
 from torch_ext.nn.gru import GRU, GRUCell
 from torch_ext.nn.lstm import LSTM, LSTMCell
+from torch_ext.nn.rnn import RNN, RNNCell
 from torch_ext.nn.svdf import SVDF
 
-__all__ = ["GRU", "LSTM", "SVDF", "GRUCell", "LSTMCell"]
+__all__ = ["GRU", "LSTM", "RNN", "SVDF", "GRUCell", "LSTMCell", "RNNCell"]

@@ -1,0 +1,68 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_ext import cells
+from torch_ext._activations import ActivationLike
+from torch_ext.cells.rnn import NONLINEARITIES
+from torch_ext.nn._stack import RecurrentStack
+from torch_ext.nn._step import RecurrentCell
+
+
+class RNN(RecurrentStack):
+    """torch.nn.RNN's arguments, parameters and results: h' = f(W x + b_ih + R h + b_hh).
+
+    Args:
+        reverse: run the single direction from the end of each sequence.
+        activations: another f than `nonlinearity` offers, in a list; one, or one per direction.
+        clip: bounds the argument of f.
+    """
+
+    _cell = cells.RNN
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        reverse: bool = False,
+        activations: Sequence[ActivationLike] | None = None,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(locals())
+        # Where torch.nn has a word for it, as for most imported layers, that is the one kept.
+        if activations and activations[0] in NONLINEARITIES and len(set(activations)) == 1:
+            self.nonlinearity, self.activations = str(activations[0]), None
+
+    @property
+    def mode(self) -> str:  # type: ignore[override]
+        return f"RNN_{self.nonlinearity.upper()}"
+
+
+class RNNCell(RecurrentCell):
+    """torch.nn.RNNCell's arguments, parameters and results, with the cell options of `RNN`."""
+
+    _cell = cells.RNN
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activations: Sequence[ActivationLike] | None = None,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(locals())
