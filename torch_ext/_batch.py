@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext._checks import CallError, check_features, check_storage, check_tensor, checked_flag
+from torch_ext._checks import (
+    CallError,
+    check_argument,
+    check_features,
+    check_storage,
+    check_tensor,
+    checked_flag,
+)
 from torch_ext._compat import assert_async, cached_extremes, is_readable, ragged_dim
 from torch_ext._jagged import jagged_like
 
@@ -93,7 +100,7 @@ class Batch:
         return state if order is None else state.index_select(dim, order)
 
     def unsort(self, state: Tensor, dim: int) -> Tensor:
-        order = self.source.unsorted_indices
+        order = self.source.unsorted_indices if self.packed else None
         return state if order is None else state.index_select(dim, order)
 
     def count(self) -> int | str:
@@ -107,11 +114,24 @@ class Batch:
             return source.sorted_indices.shape[0]
         return "B" if torch.compiler.is_compiling() else int(source.batch_sizes[:1].sum())
 
+    def size(self) -> int:
+        """`count`, even where the compiler must then treat it as depending on the data."""
+        count = self.count()
+        return self.source.batch_sizes[:1].sum().item() if isinstance(count, str) else count
+
     def wrap(self, values: Tensor) -> Any:
         if self.packed:
             # Not `_replace`, for which dynamo gives an empty tuple.
             return PackedSequence(values, *self.source[1:])
         return jagged_like(values, self.source) if self.jagged else values
+
+
+def one_step(frame: Tensor, lengths: Lengths | None, reset: Any) -> Batch:
+    """Of a frame [B, I] and its reset [B]."""
+    if reset is not None:
+        check_argument(reset, "reset", [frame.shape[0]], "batch")
+        reset = reset.unsqueeze(0)
+    return Batch(frame.unsqueeze(0), lengths, reset, False)
 
 
 def _jagged_values(nested: Any, name: str, rank: int) -> Tensor:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy
 import torch
@@ -48,6 +49,12 @@ def checked_size(value: int, name: str, least: int = 1) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return operator.index(value)
+
+
+def checked_probability(value: Any, name: str) -> float:
+    if not (is_number(value) and 0 <= value < 1):
+        raise ValueError(f"{name} must be a probability in [0, 1), got {value!r}")
+    return float(value)
 
 
 def checked_flag(value: object, name: str) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike, encode_one
-from torch_ext._batch import Batch, Lengths
+from torch_ext._batch import Batch, Lengths, one_step
 from torch_ext._checks import check_tensor, checked_flag, checked_size
 
 
@@ -26,6 +26,7 @@ def svdf(
     activation: ActivationLike | None = None,
     sequence_lengths: Lengths | None = None,
     batch_first: bool = False,
+    reset: Tensor | None = None,
 ) -> SVDFOutput:
     """Projects each step onto F = U * rank filters, then filters each over its last M values.
 
@@ -37,6 +38,7 @@ def svdf(
         bias: [U].
         state: [B, F * M] in NNAPI's layout, as an earlier call returned it; zeros by default.
         sequence_lengths: B lengths. Steps past a length are never read and give zeros.
+        reset: bool, shaped like the input's leading dims; True empties the memory before that step.
 
     Returns:
         The output in the input's form, with U features, and the next state.
@@ -48,10 +50,11 @@ def svdf(
         if optional is not None:
             check_tensor(optional, name)
     batch_first = checked_flag(batch_first, "batch_first")
-    one_step = input.dim() == 2 and not input.is_nested
-    if one_step:
-        input, batch_first = input.unsqueeze(0), False
-    batch = Batch(input, sequence_lengths, None, batch_first)
+    is_frame = input.dim() == 2 and not input.is_nested
+    if is_frame:
+        batch = one_step(input, sequence_lengths, reset)
+    else:
+        batch = Batch(input, sequence_lengths, reset, batch_first)
     output, state = _ops.svdf(
         batch.values,
         [weights_feature, weights_time, bias],
@@ -60,4 +63,4 @@ def svdf(
         rank=checked_size(rank, "rank"),
         activation=None if activation is None else encode_one(activation),
     )
-    return SVDFOutput(output.squeeze(0) if one_step else batch.wrap(output), state)
+    return SVDFOutput(output.squeeze(0) if is_frame else batch.wrap(output), state)

@@ -34,7 +34,7 @@ def test_every_flag_is_a_bool_or_0_or_1(name):
         for good in (int(default), numpy.bool_(default), numpy.int64(default)):
             function(*args, **{flag: good})
         for bad in ("False", 0.5, 1.0, 2, None):
-            with pytest.raises(TypeError, match=f"{flag} must be .*True.*, got {bad!r}"):
+            with pytest.raises(TypeError, match=f"{flag} must be .*False.*, got {bad!r}"):
                 function(*args, **{flag: bad})
 
 

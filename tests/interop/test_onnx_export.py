@@ -80,6 +80,8 @@ CELLS = {
     "rnn_stack": (lambda: RNN(3, 4, 2, "relu", bidirectional=True, batch_first=True), {"RNN": 2}),
     "rnn_clip": (lambda: RNN(3, 4, bias=False, reverse=True, clip=0.5), {"RNN": 1}),
     "rnn_foreign_function": (lambda: RNN(3, 4, activations=["elu"]), {"Scan": 1}),
+    "gru_ba_zoneout": (lambda: GRU(3, 4, layer_norm="ba", zoneout=0.2), {"Scan": 1}),
+    "lstm_recurrent_dropout": (lambda: LSTM(3, 4, recurrent_dropout=0.5), {"LSTM": 1}),
     "svdf": (lambda: SVDF(3, 4, 5, rank=2, batch_first=True), {"Conv": 1}),
     "svdf_no_memory": (lambda: SVDF(3, 4, 1, bias=False, activation=None), {"Conv": 1}),
 }
@@ -98,6 +100,28 @@ def test_module(name):
 def test_reset():
     layer = GRU(3, 4, bidirectional=True, batch_first=True)
     assert sequence_ops(check_with_lengths_and_state(layer, with_reset=True)) == {"Scan": 2}
+
+
+def test_svdf_reset():
+    check_with_lengths_and_state(SVDF(3, 4, 3, rank=2, batch_first=True), with_reset=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"layer_norm": "ba", "zoneout": (0.1, 0.4)}], ids=str)
+def test_reset_states_and_cell_states(options):
+    def inputs(steps, batch):
+        return [
+            torch.randn(steps, batch, 3),
+            torch.rand(steps, batch) < 0.4,
+            torch.randn(2, batch, 4),
+        ]
+
+    def call(layer, x, reset, state):
+        extra = {"reset": reset} if options else {}
+        return layer(x, reset_state=(state, -state), return_cells=True, **extra)
+
+    model = Wrapped(call, LSTM(3, 4, bidirectional=True, **options))
+    proto = export(model, inputs(5, 3), [[0, 1], [0, 1], [1]])
+    assert_same_results(proto, model, inputs(7, 4), 1e-4 if options else 1e-5)
 
 
 def test_stack_without_lengths_or_states():

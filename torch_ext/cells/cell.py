@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_ext._activations import encode, encode_limit
+from torch_ext._checks import checked_probability
+from torch_ext.cells.layer_norm import checked_eps
 from torch_ext.cells.operator import BIDIRECTIONAL, HINTS, Call, Operator, Shapes, Weight, Weights
 
 Function = Callable[[Tensor], Tensor]
@@ -56,6 +58,7 @@ class Cell(Operator):
     module: str  # the class's name, in torch.nn and in torch_ext.nn
     activations: tuple[str, ...]  # one direction's usual ones
     onnx: OnnxNode
+    layer_norms: tuple[bool | str, ...] = ()  # what a module's `layer_norm` may be, besides False
 
     weights: tuple[Weight, ...] = COMMON_WEIGHTS
     required_slots = len(COMMON_WEIGHTS)
@@ -86,7 +89,20 @@ class Cell(Operator):
             options["activations"] = encode(layer.activations, len(self.activations), directions)
         if layer.clip is not None:
             options["clip"] = encode_limit(layer.clip, "clip")
+        if layer.layer_norm_eps is not None:
+            options["layer_norm_eps"] = checked_eps(layer)
+        if layer.zoneout != 0:
+            options["zoneout"] = self._zoneout_rates(layer.zoneout)
         return options
+
+    def _zoneout_rates(self, given: Any) -> list[float]:
+        rates = given if isinstance(given, (tuple, list)) else [given] * len(self.states)
+        if len(rates) != len(self.states):
+            raise ValueError(
+                f"zoneout must be one probability, or one for each state "
+                f"({', '.join(self.states)}), got {given!r}"
+            )
+        return [checked_probability(rate, "zoneout") for rate in rates]
 
     def direction_count(self, call: Call) -> int:
         return 2 if call.direction == BIDIRECTIONAL else 1

@@ -22,6 +22,7 @@ class Gru(Cell):
     name, module = "gru", "GRU"
     weights = (*COMMON_WEIGHTS, *BA_WEIGHTS)
     activations = ("sigmoid", "tanh")
+    layer_norms = ("ba",)
     options = {
         "direction": FORWARD,
         "final_only": False,
@@ -73,6 +74,11 @@ class Gru(Cell):
     def options_of(self, layer: Any, directions: int) -> dict[str, Any]:
         options = super().options_of(layer, directions)
         if not layer.linear_before_reset:
+            if layer.layer_norm:
+                raise ValueError(
+                    "layer_norm='ba' normalises the whole recurrent product, so it needs "
+                    "linear_before_reset=True, got False"
+                )
             options["linear_before_reset"] = False
         return options
 

@@ -1,10 +1,14 @@
 """Layer norm, as a piece that any cell can use."""
 
+from math import inf
+from numbers import Integral
 from typing import Any
 
+import numpy
 from torch import Tensor
 from torch.nn.functional import linear
 
+from torch_ext._checks import KindError, is_number
 from torch_ext.cells.operator import Call, Weight, Weights
 
 BA_EPS, NNAPI_EPS = 1e-5, 1e-8
@@ -19,6 +23,22 @@ BA_WEIGHTS = (
     Weight("weight_ln_ih", ("sums",), is_ba, fill=1.0),
     Weight("weight_ln_hh", ("sums",), is_ba, fill=1.0),
 )
+
+
+def checked_form(value: Any, forms: tuple[bool | str, ...]) -> bool | str:
+    """A module's `layer_norm`: False, or one of the forms that its cell has."""
+    if not isinstance(value, (str, Integral, numpy.bool_)) or value not in (False, *forms):
+        raise KindError(f"layer_norm must be one of {[False, *forms]}, got {value!r}")
+    return value if isinstance(value, str) else bool(value)
+
+
+def checked_eps(layer: Any) -> float:
+    eps = layer.layer_norm_eps
+    if not (is_number(eps) and 0 < eps < inf):
+        raise ValueError(f"layer_norm_eps must be a positive number or None, got {eps!r}")
+    if not layer.layer_norm:
+        raise ValueError("layer_norm_eps needs a layer_norm, got False")
+    return float(eps)
 
 
 def normalise(x: Tensor, eps: float) -> Tensor:

@@ -41,6 +41,7 @@ class Lstm(Cell):
     )
     states = ("h", "c")
     activations = ("sigmoid", "tanh", "tanh")
+    layer_norms = (True, "ba")
     options = {
         "direction": FORWARD,
         "coupled": False,

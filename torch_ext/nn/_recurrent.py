@@ -21,7 +21,9 @@ from torch_ext._checks import (
 )
 from torch_ext._compat import any_autocast_enabled
 from torch_ext.cells.cell import Cell, Sizes
+from torch_ext.cells.layer_norm import checked_form
 from torch_ext.nn._layer import Layer
+from torch_ext.nn._masks import zoneout_mask
 
 _LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
 
@@ -34,10 +36,12 @@ class Recurrent(Layer):
     bias: bool
     activations: Sequence[ActivationLike] | None
     clip: float | None
+    zoneout: float | Sequence[float]
     _layer_names: Sequence[Sequence[str | None]]  # each layer's parameters, by the op's slots
     # For the modules that lack these settings.
     proj_size: int = 0
     layer_norm: bool | str = False
+    layer_norm_eps: float | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -60,6 +64,8 @@ class Recurrent(Layer):
             value = arguments[name]
             if name in _LEAST_SIZES:
                 value = checked_size(value, name, _LEAST_SIZES[name])
+            elif name == "layer_norm":
+                value = checked_form(value, self._cell.layer_norms)
             elif isinstance(default, bool):
                 value = checked_flag(value, name)
             setattr(self, name, value)
@@ -87,6 +93,13 @@ class Recurrent(Layer):
     def _options(self) -> dict[str, Any]:
         """The op's options that differ from its defaults. Computing them checks the settings."""
         raise NotImplementedError
+
+    def _add_zoneout_mask(
+        self, options: dict[str, Any], leading: Sequence[int], directions: int, device: torch.device
+    ) -> None:
+        if self.training:
+            shape = (*leading, directions * max(self.hidden_size, self.proj_size))
+            options["zoneout_mask"] = zoneout_mask(options["zoneout"], shape, device)
 
     def _gates(self) -> str:
         return self._cell.gates(self._cell.Call(**self._options()))

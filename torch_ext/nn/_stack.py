@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_argument, is_number
+from torch_ext._checks import check_argument, checked_probability, is_number
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
+from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
 from torch_ext.nn._recurrent import Recurrent
 
@@ -25,6 +26,7 @@ class RecurrentStack(RecipeAttributes, Recurrent):
     dropout: float
     bidirectional: bool
     reverse: bool
+    recurrent_dropout: float
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
@@ -33,6 +35,7 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         self.dropout = float(self.dropout)
         if self.dropout > 0 and self.num_layers == 1:
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
+        self.recurrent_dropout = checked_probability(self.recurrent_dropout, "recurrent_dropout")
         if self.reverse and self.bidirectional:
             raise ValueError("reverse=True is a single direction, got bidirectional=True too")
         self._layer_names = []
@@ -44,11 +47,23 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         self.reset_parameters()
 
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Lengths | None = None, reset: Any = None
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Any = None,
+        reset_state: Any = None,
     ) -> tuple[Any, Any]:
-        """Takes a dense, jagged or packed input, and returns the output in that form and h_n."""
-        output, finals = self._run(input, [hx], lengths, reset)
-        return output, finals[0]
+        """Takes a dense, jagged or packed input, and returns the output in that form and h_n.
+
+        Args:
+            lengths: of a dense batch's sequences. Later steps are never read and give zeros.
+            reset: bool, in the input's form without the features. True cuts before that step.
+            reset_state: shaped like hx; where the state goes at a cut. Zeros by default.
+        """
+        output, h = self._run(input, hx, lengths, reset, reset_state)
+        return output, h
 
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
@@ -60,51 +75,74 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         return options
 
     def _run(
-        self, input: Any, states: list[Any], lengths: Lengths | None, reset: Any
-    ) -> tuple[Any, list[Tensor]]:
-        if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
-            return self._run_unbatched(input, states, lengths, reset)
+        self,
+        input: Any,
+        hx: Any,
+        lengths: Lengths | None,
+        reset: Any,
+        reset_state: Any,
+        **last: Any,
+    ) -> Sequence[Any]:
+        """The op's results for the whole stack. `last` has further options for its last layer."""
+        single = isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested
+        dim = 0 if self.batch_first else 1
+        if single:
+            if reset is not None:
+                check_argument(reset, "reset", [input.shape[0]], "time")
+                reset = reset.unsqueeze(dim)
+            input = input.unsqueeze(dim)
         batch = Batch(input, lengths, reset, self.batch_first, True)
         batch.check_features(self.input_size)
-        if states[0] is not None:
-            leading = (self.num_layers * self._directions(), batch.count())
-            self._check_states(states, "hx", leading, "layers * directions, batch, size")
-            if batch.packed:
-                states = [batch.sort(state, 1) for state in states]
-        if self.num_layers == 1:
-            output, *finals = self._run_layer(0, batch.values, states, batch)
-        else:
-            output, finals = self._run_layers(states, batch)
-        if batch.packed:
-            finals = [batch.unsort(state, 1) for state in finals]
-        return batch.wrap(output), finals
+        states = self._op_states(hx, "hx", None if single else batch)
+        if reset_state is not None:
+            states += self._op_states(reset_state, "reset_state", None if single else batch)
+        results = self._run_layers(batch, states, last)
+        is_state = self._cell.is_state
+        if single:
+            return [each.squeeze(1 if is_state(i) else dim) for i, each in enumerate(results)]
+        if batch.packed or batch.jagged:
+            return [
+                batch.unsort(r, 1) if is_state(i) else batch.wrap(r) for i, r in enumerate(results)
+            ]
+        return results
 
-    def _run_layer(
-        self, layer: int, values: Tensor, states: list[Any], batch: Batch
+    def _op_states(self, given: Any, name: str, batch: Batch | None) -> list[Any]:
+        """With no batch, those of a single sequence."""
+        states = self._states(given, name)
+        if given is None:
+            return states
+        count = self.num_layers * self._directions()
+        if batch is None:
+            self._check_states(states, name, (count,), "layers * directions, size")
+            return [state.unsqueeze(1) for state in states]
+        self._check_states(states, name, (count, batch.count()), "layers * directions, batch, size")
+        return [batch.sort(state, 1) for state in states] if batch.packed else states
+
+    def _run_layers(
+        self, batch: Batch, states: list[Any], last: dict[str, Any]
     ) -> Sequence[Tensor]:
-        weights = self._checked_weights(layer, values)
-        return self._op(values, weights, states, **batch.layout, **self._options())
-
-    def _run_layers(self, states: list[Any], batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        if self.num_layers == 1:
+            return self._run_layer(0, batch.values, states, batch, last)
         values, count, finals = batch.values, self._directions(), []
         for layer in range(self.num_layers):
             if layer > 0 and self.dropout > 0 and self.training:
                 values = torch.nn.functional.dropout(values, self.dropout)
             own = [None if s is None else s[layer * count : (layer + 1) * count] for s in states]
-            values, *own_finals = self._run_layer(layer, values, own, batch)
-            finals.append(own_finals)
-        return values, [torch.cat(parts) for parts in zip(*finals, strict=True)]
+            extra = last if layer == self.num_layers - 1 else {}
+            values, *rest = self._run_layer(layer, values, own, batch, extra)
+            finals.append(rest[: len(self._cell.states)])
+        joined = [torch.cat(parts) for parts in zip(*finals, strict=True)]
+        return [values, *joined, *rest[len(joined) :]]
 
-    def _run_unbatched(
-        self, input: Tensor, states: list[Any], lengths: Lengths | None, reset: Any
-    ) -> tuple[Tensor, list[Tensor]]:
-        dim = 0 if self.batch_first else 1
-        if states[0] is not None:
-            leading = (self.num_layers * self._directions(),)
-            self._check_states(states, "hx", leading, "layers * directions, size")
-            states = [state.unsqueeze(1) for state in states]
-        if reset is not None:
-            check_argument(reset, "reset", [input.shape[0]], "time")
-            reset = reset.unsqueeze(dim)
-        output, finals = self._run(input.unsqueeze(dim), states, lengths, reset)
-        return output.squeeze(dim), [state.squeeze(1) for state in finals]
+    def _run_layer(
+        self, layer: int, values: Tensor, states: list[Any], batch: Batch, extra: dict[str, Any]
+    ) -> Sequence[Tensor]:
+        weights, options = self._checked_weights(layer, values), self._options()
+        if self.recurrent_dropout and self.training:
+            rate = checked_probability(self.recurrent_dropout, "recurrent_dropout")
+            shape = (self._directions(), batch.size(), self.proj_size or self.hidden_size)
+            options["recurrent_dropout"] = rate
+            options["dropout_mask"] = dropout_mask(rate, shape, values.device)
+        if "zoneout" in options:
+            self._add_zoneout_mask(options, values.shape[:-1], self._directions(), values.device)
+        return self._op(values, weights, states, **batch.layout, **options, **extra)

@@ -41,7 +41,10 @@ class RecurrentCell(Recurrent):
         if not batched:
             input, states = input[None], [None if s is None else s[None] for s in states]
         weights = self._checked_weights(0, input)
-        states = list(self._step(input, weights, states, **self._options()))
+        options = self._options()
+        if "zoneout" in options:
+            self._add_zoneout_mask(options, (1, input.shape[0]), 1, input.device)
+        states = list(self._step(input, weights, states, **options))
         if not batched:
             states = [state[0] for state in states]
         return states[0] if len(states) == 1 else tuple(states)

@@ -17,6 +17,13 @@ class GRU(RecurrentStack):
         linear_before_reset: True is torch's cell; False is the default of ONNX and DirectML.
         activations: for the gates and the candidate; one pair, or one per direction.
         clip: bounds the argument of each activation.
+        recurrent_dropout: in training, drops units of h from the recurrent product, with one mask
+            for each sequence, layer and direction.
+        zoneout: the probability that a unit keeps its old value at a step. In eval mode, the
+            share of the old value.
+        layer_norm: "ba" normalises the input's and the recurrent product, with the gains
+            `weight_ln_ih_l{k}` and `weight_ln_hh_l{k}`.
+        layer_norm_eps: is added to the variance; 1e-5 by default.
     """
 
     mode = "GRU"
@@ -38,6 +45,10 @@ class GRU(RecurrentStack):
         linear_before_reset: bool = True,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        layer_norm: bool | str = False,
+        layer_norm_eps: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -58,5 +69,8 @@ class GRUCell(RecurrentCell):
         linear_before_reset: bool = True,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
+        zoneout: float = 0.0,
+        layer_norm: bool | str = False,
+        layer_norm_eps: float | None = None,
     ) -> None:
         super().__init__(locals())

@@ -6,6 +6,7 @@ import torch
 from torch_ext import cells
 from torch_ext._activations import ActivationLike
 from torch_ext._batch import Lengths
+from torch_ext._checks import checked_flag
 from torch_ext._lstm import State
 from torch_ext.nn._stack import RecurrentStack
 from torch_ext.nn._step import RecurrentCell
@@ -19,11 +20,18 @@ class LSTM(RecurrentStack):
         reverse: run the single direction from the end of each sequence.
         peephole: let the gates see the cell state, through `weight_peephole_l{k}`.
         coupled: use one minus the forget gate as the input gate, which then has no weights.
-        layer_norm: normalise each gate's sum, with the gain `weight_ln_l{k}`.
+        layer_norm: True normalises each gate's sum, with the gain `weight_ln_l{k}`. "ba" normalises
+            the input's product, the recurrent one and the cell's output, with `weight_ln_ih_l{k}`,
+            `weight_ln_hh_l{k}`, `weight_ln_c_l{k}` and `bias_ln_c_l{k}`.
         proj_bias: add `bias_hr_l{k}` to the projection.
         activations: for the gates, the candidate and the cell's output; one set, or one per
             direction.
         clip, cell_clip, proj_clip: bound the gates' arguments, the cell state and the projection.
+        recurrent_dropout: in training, drops units of h from the recurrent product, with one mask
+            for each sequence, layer and direction.
+        zoneout: the probability that a unit keeps its old value at a step. In eval mode, the
+            share of the old value. A pair gives h's and c's.
+        layer_norm_eps: is added to the variance; by default 1e-8 for True, and 1e-5 for "ba".
     """
 
     mode = "LSTM"
@@ -55,12 +63,15 @@ class LSTM(RecurrentStack):
         reverse: bool = False,
         peephole: bool = False,
         coupled: bool = False,
-        layer_norm: bool = False,
+        layer_norm: bool | str = False,
         proj_bias: bool = False,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
         cell_clip: float | None = None,
         proj_clip: float | None = None,
+        recurrent_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
+        layer_norm_eps: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -71,9 +82,24 @@ class LSTM(RecurrentStack):
         *,
         lengths: Lengths | None = None,
         reset: Any = None,
-    ) -> tuple[Any, State]:
-        """Takes a dense, jagged or packed input; returns the output in that form and (h_n, c_n)."""
-        output, (h, c) = self._run(input, self._states(hx, "hx"), lengths, reset)
+        reset_state: State | None = None,
+        return_cells: bool = False,
+    ) -> Any:
+        """Takes a dense, jagged or packed input; returns the output in that form and (h_n, c_n).
+
+        Args:
+            lengths: of a dense batch's sequences. Later steps are never read and give zeros.
+            reset: bool, in the input's form without the features. True cuts before that step.
+            reset_state: shaped like hx; where the state goes at a cut. Zeros by default.
+            return_cells: adds a third result, the last layer's c at every step, in the output's
+                form.
+        """
+        if return_cells is not False and checked_flag(return_cells, "return_cells"):
+            output, h, c, every = self._run(
+                input, hx, lengths, reset, reset_state, return_cells=True
+            )
+            return output, (h, c), every
+        output, h, c = self._run(input, hx, lengths, reset, reset_state)
         return output, (h, c)
 
 
@@ -93,11 +119,13 @@ class LSTMCell(RecurrentCell):
         proj_size: int = 0,
         peephole: bool = False,
         coupled: bool = False,
-        layer_norm: bool = False,
+        layer_norm: bool | str = False,
         proj_bias: bool = False,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
         cell_clip: float | None = None,
         proj_clip: float | None = None,
+        zoneout: float | Sequence[float] = 0.0,
+        layer_norm_eps: float | None = None,
     ) -> None:
         super().__init__(locals())

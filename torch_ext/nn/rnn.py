@@ -17,6 +17,10 @@ class RNN(RecurrentStack):
         reverse: run the single direction from the end of each sequence.
         activations: another f than `nonlinearity` offers, in a list; one, or one per direction.
         clip: bounds the argument of f.
+        recurrent_dropout: in training, drops units of h from the recurrent product, with one mask
+            for each sequence, layer and direction.
+        zoneout: the probability that a unit keeps its old value at a step. In eval mode, the
+            share of the old value.
     """
 
     _cell = cells.RNN
@@ -37,6 +41,8 @@ class RNN(RecurrentStack):
         reverse: bool = False,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
     ) -> None:
         super().__init__(locals())
         # Where torch.nn has a word for it, as for most imported layers, that is the one kept.
@@ -64,5 +70,6 @@ class RNNCell(RecurrentCell):
         *,
         activations: Sequence[ActivationLike] | None = None,
         clip: float | None = None,
+        zoneout: float = 0.0,
     ) -> None:
         super().__init__(locals())

@@ -7,7 +7,7 @@ from torch.nn import Parameter
 
 from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike, encode_one
-from torch_ext._batch import Batch, Lengths
+from torch_ext._batch import Batch, Lengths, one_step
 from torch_ext._checks import check_argument, check_tensor, checked_flag, checked_size
 from torch_ext.cells.svdf import SvdfSizes
 from torch_ext.nn._layer import Layer
@@ -64,24 +64,40 @@ class SVDF(Layer):
             torch.nn.init.zeros_(self.bias)
 
     def forward(
-        self, input: Any, state: Tensor | None = None, *, lengths: Lengths | None = None
+        self,
+        input: Any,
+        state: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Any = None,
     ) -> tuple[Any, Tensor]:
-        """Runs a dense, jagged or packed batch of sequences, or one sequence [T, I]."""
+        """Runs a dense, jagged or packed batch of sequences, or one sequence [T, I].
+
+        Args:
+            lengths: of a dense batch's sequences. Later steps are never read and give zeros.
+            reset: bool, in the input's form without the features. True empties the memory before
+                that step.
+        """
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
             if state is not None:
                 check_argument(state, "state", [self._state_size()], "filters * memory")
                 state = state.unsqueeze(0)
-            batch = Batch(input.unsqueeze(0), lengths, None, batch_first=True)
+            if reset is not None:
+                check_argument(reset, "reset", [input.shape[0]], "time")
+                reset = reset.unsqueeze(0)
+            batch = Batch(input.unsqueeze(0), lengths, reset, batch_first=True)
             output, state = self._run(batch, state)
             return output.squeeze(0), state.squeeze(0)
-        return self._run(Batch(input, lengths, None, self.batch_first, allow_packed=True), state)
+        return self._run(Batch(input, lengths, reset, self.batch_first, allow_packed=True), state)
 
-    def step(self, frame: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Runs one frame [B, I]; returns [B, units] and the next state."""
+    def step(
+        self, frame: Tensor, state: Tensor | None = None, *, reset: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Runs one frame [B, I], with a `reset` [B]; returns [B, units] and the next state."""
         check_tensor(frame, "frame")
         if frame.dim() != 2 or frame.is_nested:
             raise ValueError(f"frame must be dense, of shape [B, I], got {frame.dim()} dims")
-        output, state = self._run(Batch(frame.unsqueeze(0), None, None, batch_first=False), state)
+        output, state = self._run(one_step(frame, None, reset), state)
         return output.squeeze(0), state
 
     def extra_repr(self) -> str:
@@ -106,4 +122,4 @@ class SVDF(Layer):
             state = batch.sort(state, 0) if batch.packed else state
         weights = self._weights(self._layer_names[0])
         output, state = self._op(batch.values, weights, [state], **batch.layout, **self._options())
-        return batch.wrap(output), batch.unsort(state, 0) if batch.packed else state
+        return batch.wrap(output), batch.unsort(state, 0)
