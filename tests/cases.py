@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from rounding import allowance, rounded_operands
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_ext import Activation, _ops, reference
@@ -218,24 +219,30 @@ def make_case(name, seed, *, sizes=AWKWARD, steps=None, batch=None, form=None, p
     return Case(name, (draw.tensor(*leading, features), weights, states, *rest))
 
 
-# Relative to each tensor's largest value. Half types are only rounded once, on the way out.
+# Relative to each tensor's largest value. For half types, it covers the results' own rounding.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
-def assert_all_close(got, want, dtype):
-    for ours, theirs in zip(got, want, strict=True):
+def assert_all_close(got, want, dtype, with_rounding=None):
+    """`with_rounding` is `want` with narrow operands, whose distance from it is allowed for."""
+    for ours, theirs, near in zip(got, want, with_rounding or want, strict=True):
         assert ours.dtype == dtype
         scale = max(1.0, theirs.abs().max().item()) if theirs.numel() else 1.0
-        torch.testing.assert_close(
-            ours.cpu().double(), theirs.cpu().double(), rtol=0, atol=TOLERANCE[dtype] * scale
-        )
+        bound = TOLERANCE[dtype] * scale + (allowance(theirs, near) if with_rounding else 0)
+        torch.testing.assert_close(ours.cpu().double(), theirs.cpu().double(), rtol=0, atol=bound)
 
 
-def check_against_reference(case, device, dtype):
+def check_against_reference(case, device, dtype, operands=None):
+    """`operands` is the half type that the products may round to, if the tensors are float32."""
     case = case.to(device, dtype)
     exact = case.to("cpu", torch.float64)
+    near = near_gradients = None
+    if operands or dtype.itemsize == 2:
+        with rounded_operands(operands or dtype):
+            near = exact.reference()
+            near_gradients = exact.gradients(near)
     want, got = exact.reference(), case.native()
-    assert_all_close(got, want, dtype)
-    assert_all_close(case.gradients(got), exact.gradients(want), dtype)
+    assert_all_close(got, want, dtype, near)
+    assert_all_close(case.gradients(got), exact.gradients(want), dtype, near_gradients)
     with torch.no_grad():
-        assert_all_close(case.native(), want, dtype)
+        assert_all_close(case.native(), want, dtype, near)

@@ -22,6 +22,7 @@
 #define TE_LAMBDA __attribute__((always_inline))
 #endif
 
+#define TE_EXPORTED __attribute__((visibility("default")))
 #define TE_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 // The message's parts are evaluated only on failure.

@@ -6,10 +6,13 @@
 
 namespace torch_ext {
 
-// TensorFloat32 lies in memory as float32; a product may drop its last 13 bits.
-enum class Format : int { kFloat64, kFloat32, kTensorFloat32, kBFloat16, kFloat16 };
+// TensorFloat32 lies in memory as float32; a product may drop its last 13 bits. Int8 is only
+// ever the operand of packed matrices.
+enum class Format : int { kFloat64, kFloat32, kTensorFloat32, kBFloat16, kFloat16, kInt8 };
 
-TE_INLINE bool is_half(Format format) { return format >= Format::kBFloat16; }
+TE_INLINE bool is_half(Format format) {
+  return format == Format::kBFloat16 || format == Format::kFloat16;
+}
 TE_INLINE int bytes_of(Format format) {
   return is_half(format) ? 2 : format == Format::kFloat64 ? 8 : 4;
 }
@@ -18,8 +21,9 @@ template <class T>
 constexpr Format kFormatOf = sizeof(T) == 8 ? Format::kFloat64 : Format::kFloat32;
 
 struct Precision {
-  Format stored;   // of the arrays that a call points to
-  Format operand;  // the narrowest that a matrix product may round its operands to
+  Format stored;        // of the arrays that a call points to
+  Format operand;       // the narrowest that a matrix product may round its operands to
+  bool packed = false;  // whether the matrices come in that type, as in core/packed.h; CPU only
 };
 
 namespace backend {

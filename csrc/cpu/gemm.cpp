@@ -1,100 +1,25 @@
 #include "cpu/gemm.h"
 
-#include <array>
+#include "cpu/processor.h"
+#include "cpu/tile.h"
 
 namespace torch_ext::cpu {
 namespace {
 
-// A tile's sums, one row of B and one value of A must fit the registers.
-constexpr int kTileRows = kRegisters / 4, kTileStrips = 8;
-constexpr int widest_tile(int rows) {
-  const int fitting = (kRegisters - 1) / (rows + (rows > 1));
-  return fitting < kTileStrips ? fitting : kTileStrips;
-}
-
-// Long sums are cut so that a tile's part of B stays in cache; this also shortens rounding chains.
-constexpr int64_t kDepthBlock = 256, kDepthWorthPrefetching = 128;
-constexpr size_t kCachedBytes = 384 << 10;  // a larger B does not stay in a core's own cache
+constexpr int64_t kCachedBytes = 384 << 10;  // a larger B does not stay in a core's own cache
+constexpr int64_t kPanelBytes = 64 << 10, kPreparedBytes = 72 << 10;  // both are on the stack
 
 template <class T>
-struct Tile {
-  RowList<const T> a;
-  int64_t a_step;
-  const T* b;
-  const T* ahead;  // a vector of this is prefetched per step of the sum, if it is not null
-  int64_t strip_stride, depth;
-  RowList<T> c;
-  const At<T, false>* strips;
-  bool whole_strips, accumulate;
-};
-
-template <class T, int kRows, int kStrips>
-void multiply_tile(const Tile<T>& tile) {
-  const T* a[kRows];
-  TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = tile.a.rows[i] + tile.a.offset;
-  if (tile.depth >= kDepthWorthPrefetching) {
-    TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-        __builtin_prefetch(tile.c.rows[i] + tile.c.offset + tile.strips[j].index, 1);
-      }
+const Tiles<T>& tiles_for(Format format) {
+  if constexpr (sizeof(T) == 4) {
+    if constexpr (kMayHaveDots) {
+      if (format == Format::kInt8 && kFeatures.int8_dot) return kTiles<Int8Dot>;
+      if (format == Format::kBFloat16 && kFeatures.bfloat16_dot) return kTiles<Bfloat16Dot>;
     }
+    if (format == Format::kInt8) return kTiles<WidenedInt8Dot>;
+    if (format == Format::kBFloat16) return kTiles<WidenedBfloat16Dot>;
   }
-  Vec<T> sums[kRows][kStrips] = {};
-  const auto add_products = [&](bool fetches) TE_LAMBDA {
-    const int64_t a_step = tile.a_step, strip_stride = tile.strip_stride;
-    const std::uintptr_t ahead = std::uintptr_t(tile.ahead) - std::uintptr_t(tile.b);
-    const T* b = tile.b;
-    const T* const end = b + tile.depth * kLanes<T>;
-    int64_t k = 0;
-    do {
-      if (fetches) __builtin_prefetch((const void*)(std::uintptr_t(b) + ahead), 0, 2);
-      Vec<T> b_row[kStrips];
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) b_row[j] = load(b + j * strip_stride);
-      TE_UNROLL for (int i = 0; i < kRows; ++i) {
-        const T value = a[i][k];
-        TE_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] += value * b_row[j];
-      }
-      k += a_step;
-      b += kLanes<T>;
-    } while (b != end);
-  };
-  kRows > 2 && tile.ahead ? add_products(true) : add_products(false);
-
-  const auto write = [&](auto strip_at, bool accumulate) TE_LAMBDA {
-    TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      T* c = tile.c.rows[i] + tile.c.offset;
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-        const auto at = strip_at(j);
-        at.store(c, accumulate ? at.load(c) + sums[i][j] : sums[i][j]);
-      }
-    }
-  };
-  const auto whole = [&](int j) TE_LAMBDA { return At<T, true>{tile.strips[j].index}; };
-  if (!tile.whole_strips) {
-    write([&](int j) TE_LAMBDA { return tile.strips[j]; }, tile.accumulate);
-  } else if (tile.accumulate) {
-    write(whole, true);
-  } else {
-    write(whole, false);
-  }
-}
-
-template <class T>
-using TileKernel = void (*)(const Tile<T>&);
-
-template <class T, int kIndex>
-constexpr TileKernel<T> tile_kernel() {
-  constexpr int kRows = kIndex / kTileStrips + 1, kStrips = kIndex % kTileStrips + 1;
-  if constexpr (kStrips <= widest_tile(kRows)) {
-    return multiply_tile<T, kRows, kStrips>;
-  } else {
-    return nullptr;
-  }
-}
-
-template <class T, int... kIndex>
-constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array<TileKernel<T>, sizeof...(kIndex)>{tile_kernel<T, kIndex>()...};
+  return kTiles<PlainDot<T>>;
 }
 
 // Cuts `count` into the fewest pieces of at most `limit`, evenly, since thin tiles run slowly.
@@ -103,44 +28,114 @@ struct EvenPieces {
   EvenPieces(int count, int limit)
       : pieces((count + limit - 1) / limit), small(count / pieces), large_pieces(count % pieces) {}
   int size(int piece) const { return small + (piece < large_pieces); }
+  int start(int piece) const { return small * piece + lesser(piece, large_pieces); }
 };
 
-template <class T>
-void multiply_packed(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
-                     bool accumulate, int64_t a_step, Upcoming<T> upcoming) {
-  static constexpr auto kKernels =
-      tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kTileStrips>{});
-  const EvenPieces heights(rows, kTileRows);
-  const EvenPieces widths(b.columns.strips(), widest_tile(heights.size(0)));
-  const EvenPieces depths(b.depth, kDepthBlock);
-  const bool streams = b.columns.packed_size(b.depth) * sizeof(T) > kCachedBytes;
-  At<T, false> strips[kTileStrips];
-  Tile<T> tile{a, a_step, nullptr, nullptr, b.depth * kLanes<T>, 0, c, strips, true, accumulate};
-  int64_t k = 0, fetched = 0;
-  for (int slab = 0; slab < depths.pieces; ++slab, k += tile.depth, tile.accumulate = true) {
-    tile.depth = depths.size(slab);
-    tile.a.offset = a.offset + k * a_step;
-    for (int panel = 0, strip = 0; panel < widths.pieces; strip += widths.size(panel++)) {
-      const int width = widths.size(panel);
-      tile.b = b.data + strip * tile.strip_stride + k * kLanes<T>;
-      tile.whole_strips = true;
-      for (int j = 0; j < width; ++j) {
-        strips[j] = b.columns.strip(strip + j);
-        tile.whole_strips &= strips[j].count == kLanes<T>;
+// Fills in `tile` for one panel after another. place(first strip, width) gives a panel's strips.
+template <class T, class Place>
+TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const Operand<T>& b,
+                          Manner<T>& manner, int widest, const Place& place) {
+  const RowList<const T> a = tile.a;
+  const RowList<T> c = tile.c;
+  const float* const scales = tile.row_scales;
+  const EvenPieces heights(rows, tiles.tallest);
+  const EvenPieces widths(b.count(), lesser(widest, tiles.widest[heights.size(0) - 1]));
+  const bool streams = b.step && b.count() * b.words() * kVectorBytes > kCachedBytes;
+  for (int panel = 0; panel < widths.pieces; ++panel) {
+    const int first = widths.start(panel), width = widths.size(panel);
+    tile.strips = place(first, width);
+    tile.whole_strips = true;
+    for (int j = 0; j < width; ++j) tile.whole_strips &= tile.strips[j].lanes.whole();
+    for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
+      tile.a.rows = a.rows + row;
+      tile.c.rows = c.rows + row;
+      if (scales) tile.row_scales = scales + row;
+      // While a panel is in use its bands fetch the next one, a strip each.
+      const int next = first + width + band;
+      if (streams && band < width && next < b.count()) {
+        tile.ahead = b.strips[next].data + tile.b_offset;
+      } else if (Upcoming<T>& upcoming = manner.upcoming; upcoming.size > 0) {
+        const int64_t fetched = lesser(upcoming.size, tile.words * tile.b_step);
+        tile.ahead = upcoming.data;
+        upcoming = {upcoming.data + fetched, upcoming.size - fetched};
+      } else {
+        tile.ahead = tile.strips[0].data + tile.b_offset;
       }
-      for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
-        tile.a.rows = a.rows + row;
-        tile.c.rows = c.rows + row;
-        // While a panel is in use its bands fetch the next one, a strip each.
-        tile.ahead = nullptr;
-        if (streams && band < width && strip + width + band < b.columns.strips()) {
-          tile.ahead = tile.b + (width + band) * tile.strip_stride;
-        } else if (fetched < upcoming.size) {
-          tile.ahead = upcoming.data + std::exchange(fetched, fetched + tile.depth * kLanes<T>);
-        }
-        kKernels[(heights.size(band) - 1) * kTileStrips + width - 1](tile);
-      }
+      tiles.kernels[(heights.size(band) - 1) * kTileStrips + width - 1](tile);
     }
+  }
+}
+
+// Adds the product over the `values` of the depth, for which tile.a is ready.
+template <class T>
+__attribute__((noinline)) void pack_panels(const Tiles<T>& tiles, int rows, Tile<T> tile,
+                                           const Operand<T>& b, Manner<T>& manner, Range values) {
+  alignas(64) T panel[kPanelBytes / sizeof(T) + kTileStrips * 2 * kLine<T>];
+  Strip<T> strips[kTileStrips];
+  const int64_t size = Operand<T>::strip_size(tile.words);
+  tile.b_offset = 0;
+  tile.b_step = kLanes<T>;
+  const int widest = kPanelBytes / (tile.words * kVectorBytes);
+  each_panel(tiles, rows, tile, b, manner, widest, [&](int first, int width) {
+    for (int j = 0; j < width; ++j) {
+      strips[j] = b.strips[first + j];
+      b.pack_strip(strips[j], values, panel + j * size);
+      strips[j].data = panel + j * size;
+    }
+    return strips;
+  });
+}
+
+// Long sums are cut into slabs, so that a panel's part of B stays in cache; this also shortens the
+// chains of roundings. ready(words, values) gives the rows of A for a slab.
+template <class T, class Ready>
+TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, RowList<T> c,
+                         Manner<T> manner, const float* scales, const Ready& ready) {
+  const int per_word = values_per_word(b.format), words = b.words();
+  constexpr int kPanelSlab = kPanelBytes / (4 * 64), kScatteredSlab = 16;
+  const EvenPieces slabs(words, b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab);
+  Tile<T> tile;
+  tile.c = c;
+  tile.a_step = manner.packed_rows ? kLanes<T> : tiles.passes;
+  tile.b_step = b.step;
+  tile.row_scales = scales;
+  tile.b_scales = int64_t(words) * b.step;
+  for (int slab = 0; slab < slabs.pieces; ++slab) {
+    const int64_t first = slabs.start(slab);
+    tile.words = slabs.size(slab);
+    tile.b_offset = first * b.step;
+    tile.accumulate = manner.accumulate || slab > 0;
+    const Range values{first * per_word, lesser(b.depth, (first + tile.words) * per_word)};
+    tile.a = ready(first, values);
+    if (b.step) {
+      each_panel(tiles, rows, tile, b, manner, kTileStrips,
+                 [&](int strip, int) TE_LAMBDA { return &b.strips[strip]; });
+    } else {
+      pack_panels(tiles, rows, tile, b, manner, values);
+    }
+  }
+}
+
+__attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int rows,
+                                               RowList<const float> a, const Operand<float>& b,
+                                               RowList<float> c, const Manner<float>& manner) {
+  alignas(64) float memory[kPreparedBytes / sizeof(float)];
+  float* prepared[kRowBlock];
+  float scales[kRowBlock];
+  const int64_t words = lesser(b.words(), tiles.slab) * tiles.passes;
+  const int stride = (ceil_div(words, kLine<float>) | 1) * kLine<float>;
+  const EvenPieces groups(rows, std::size(memory) / stride);
+  const float* const scaled = b.format == Format::kInt8 ? scales : nullptr;
+  for (int i = 0; i < groups.size(0); ++i) prepared[i] = memory + i * stride;
+  for (int group = 0; group < groups.pieces; ++group) {
+    const int count = groups.size(group);
+    for (int i = 0; scaled && i < count; ++i) scales[i] = int8_scale(a.rows[i] + a.offset, b.depth);
+    each_slab(tiles, count, b, c, manner, scaled, [&](int64_t, Range values) {
+      tiles.prepare(count, {a.rows, a.offset + values.begin}, values.size(), scaled, prepared);
+      return RowList<const float>{prepared};
+    });
+    a.rows += count;
+    c.rows += count;
   }
 }
 
@@ -163,15 +158,14 @@ TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, int64_t depth, int c
 template <class T>
 void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
                        bool accumulate) {
-  for (int s = 0; s < b.columns.strips(); ++s) {
-    const auto strip = b.columns.strip(s);
-    const T* weight = b.data + strip.index * b.depth;
+  for (const Strip<T>& strip : b.strips) {
     for (int i = 0; i < rows; ++i) {
       const T* vector = a.rows[i] + a.offset;
-      T* out = c.rows[i] + c.offset;
-      const Vec<T> sums = strip.count == kLanes<T> ? dot_rows(vector, weight, b.depth, kLanes<T>)
-                                                   : dot_rows(vector, weight, b.depth, strip.count);
-      strip.store(out, accumulate ? strip.load(out) + sums : sums);
+      T* out = c.rows[i] + c.offset + strip.column;
+      const Vec<T> sums = strip.lanes.whole()
+                              ? dot_rows(vector, strip.data, b.depth, kLanes<T>)
+                              : dot_rows(vector, strip.data, b.depth, strip.lanes.end);
+      strip.lanes.store(out, accumulate ? strip.lanes.load(out) + sums : sums);
     }
   }
 }
@@ -179,41 +173,23 @@ void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowLis
 }  // namespace
 
 template <class T>
-void pack_transposed(T* packed, const Columns<T>& columns, Range strips, const T* weight,
-                     int64_t depth) {
-  for (int64_t s = strips.begin; s < strips.end; ++s) {
-    const auto strip = columns.strip(s);
-    const T* from = weight + strip.index * depth;
-    T* to = packed + s * depth * kLanes<T>;
-    each_vector<T>({0, depth}, [&](auto at) TE_LAMBDA {
-      Vec<T> square[kLanes<T>];
-      TE_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-        square[i] = i < strip.count ? at.load(from + i * depth) : Vec<T>{};
-      }
-      transpose<T>(square);
-      TE_UNROLL for (int k = 0; k < kLanes<T>; ++k) {
-        if (k < at.count) store(to + (at.index + k) * kLanes<T>, square[k]);
-      }
-    });
+void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, Manner<T> manner) {
+  if (rows == 0 || b.count() == 0) return;
+  if (b.depth == 0 || (!b.step && rows < kRowsWorthPacking)) {
+    return multiply_in_place(rows, a, b, c, manner.accumulate);
   }
+  const Tiles<T>& tiles = tiles_for<T>(b.format);
+  if constexpr (sizeof(T) == 4) {
+    if (tiles.prepare && !manner.packed_rows) return multiply_narrow(tiles, rows, a, b, c, manner);
+  }
+  each_slab(tiles, rows, b, c, manner, nullptr, [&](int64_t first, Range) {
+    return RowList<const T>{a.rows, a.offset + first * (manner.packed_rows ? kLanes<T> : 1)};
+  });
 }
 
-template <class T>
-void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, bool accumulate,
-              int64_t a_step, Upcoming<T> upcoming) {
-  if (rows == 0 || b.columns.strips() == 0) return;
-  if (b.packed && b.depth > 0) {
-    multiply_packed(rows, a, b, c, accumulate, a_step, upcoming);
-  } else {
-    multiply_in_place(rows, a, b, c, accumulate);
-  }
-}
-
-#define TE_INSTANTIATE(T)                                                                     \
-  template void pack_transposed(T*, const Columns<T>&, Range, const T*, int64_t);             \
-  template void multiply(int, RowList<const T>, const Operand<T>&, RowList<T>, bool, int64_t, \
-                         Upcoming<T>);
-TE_INSTANTIATE(float)
-TE_INSTANTIATE(double)
+template void multiply(int, RowList<const float>, const Operand<float>&, RowList<float>,
+                       Manner<float>);
+template void multiply(int, RowList<const double>, const Operand<double>&, RowList<double>,
+                       Manner<double>);
 
 }  // namespace torch_ext::cpu

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/schedule.h"
+#include "cpu/scratch.h"
 #include "cpu/threads.h"
 
 namespace torch_ext::cpu {
@@ -12,7 +13,7 @@ class GradientRows {
  public:
   // The odd number of cache lines keeps consecutive rows out of each other's cache sets.
   GradientRows(const Plan& plan, int directions, const Schedule& schedule)
-      : stride_((ceil_div(plan.gradient_width, kLine) | 1) * kLine) {
+      : stride_((ceil_div(plan.gradient_width, kLine<T>) | 1) * kLine<T>) {
     const int64_t wanted =
         runtime::thread_count() * greater(kLeastRows, kBytes / (stride_ * sizeof(T)));
     const int64_t even =
@@ -24,7 +25,7 @@ class GradientRows {
       capacity_ = greater(capacity_, rows);
     }
     if (bounds_.size() == 1) bounds_.push_back(0);
-    memory_ = runtime::Buffer<T>(directions * capacity_ * stride_);
+    memory_ = Scratch<T>(directions * capacity_ * stride_);
   }
 
   int64_t rounds() const { return bounds_.size() - 1; }
@@ -43,11 +44,10 @@ class GradientRows {
  private:
   // Per thread. A span packs the input weights anew, which few rows would not repay.
   static constexpr int64_t kLeastRows = 256, kBytes = 256 << 10;
-  static constexpr int64_t kLine = 64 / sizeof(T);
 
   int64_t stride_, capacity_ = 0;
   std::vector<int64_t> bounds_{0};
-  runtime::Buffer<T> memory_{0};
+  Scratch<T> memory_;
 };
 
 }  // namespace torch_ext::cpu

@@ -17,18 +17,19 @@ struct Tall {
   int64_t width;
 };
 
-// out = in weight^T, with weight as [out.width, in.width].
+// out = in weight^T, with weight as [out.width, in.width]. Only this one may come packed.
 template <class T>
-void apply_weight(int64_t rows, const Tall<const T>& in, const T* weight, const Tall<T>& out);
+void apply_weight(Precision precision, int64_t rows, const Tall<const T>& in, const T* weight,
+                  const Tall<T>& out);
 
 // d_in (+)= d_out weight.
 template <class T>
-void apply_transposed(int64_t rows, const Tall<const T>& d_out, const T* weight,
-                      const Tall<T>& d_in, bool accumulate);
+void apply_transposed(Precision precision, int64_t rows, const Tall<const T>& d_out,
+                      const T* weight, const Tall<T>& d_in, bool accumulate);
 
 // d_weight (+)= d_out^T in.
 template <class T>
-void weight_gradient(int64_t rows, const Tall<const T>& d_out, const Tall<const T>& in, T* d_weight,
-                     bool accumulate);
+void weight_gradient(Precision precision, int64_t rows, const Tall<const T>& d_out,
+                     const Tall<const T>& in, T* d_weight, bool accumulate);
 
 }  // namespace torch_ext::cpu

@@ -31,9 +31,15 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
     for (int member = 0; member < members; ++member) {
       for (const Product& product : plan.stages) {
         const Range units = Share{member, members}.template units<T>(product.depth);
-        const Columns<T> columns(1, product.depth, units);
-        packed_.emplace_back(columns.packed_size(product.width()));
-        operands_.push_back({columns, product.width(), packed_.back().data(), true});
+        if (schedule.steps() <= kStepsInPlace && ranks.size() <= kRowsInPlace &&
+            product.depth >= kLanes<T>) {
+          operands_.push_back(Operand<T>::rows_in_place(this->weight(product), product.width(),
+                                                        product.depth, units));
+          continue;
+        }
+        Operand<T>& operand = operands_.emplace_back(
+            operand_format<T>(call.precision), Columns(1, product.depth, units), product.width());
+        operand.give_room(packed_.emplace_back(operand.packed_size()).data());
       }
     }
   }
@@ -71,6 +77,8 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   }
 
  private:
+  static constexpr int64_t kStepsInPlace = 2;  // more repay the packing
+
   T* carry(int64_t rank) const { return carries_.data() + (rank - ranks.begin) * carry_stride_; }
   T* gradient(Range span, int64_t t, int64_t rank) const {
     return gradients_.row(direction, schedule.row(t, rank) - schedule.row(span.begin, 0));
@@ -79,11 +87,11 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   void start(int member) const {
     for (int stage = 0; stage < plan.stages.size; ++stage) {
       const Product& product = plan.stages[stage];
-      const int index = member * plan.stages.size + stage;
-      const Columns<T>& columns = operands_[index].columns;
+      const Operand<T>& operand = operands_[member * plan.stages.size + stage];
       const T* weight = this->weight(product);
-      pack_rows(packed_[index].data(), columns, {0, columns.strips()}, product.width(),
-                [&](int64_t k) { return weight + k * product.depth; });
+      if (operand.scattered) continue;
+      operand.pack_rows({0, operand.count()},
+                        [&](int64_t k) { return weight + k * product.depth; });
     }
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
       this->load_state(carry(rank), io_.d_final, rank, {member, members});
@@ -116,8 +124,9 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
         to[i] =
             drops ? undropped_.data() + (rank - ranks.begin) * carry_stride_ : destination(rank);
       }
-      multiply<T>(group.size(), {from}, operand, {to}, accumulates && !drops, 1,
-                  stage == 0 ? following_records(t, group) : Upcoming<T>{});
+      multiply<T>(group.size(), {from}, operand, {to},
+                  {accumulates && !drops, /*packed_rows=*/false,
+                   stage == 0 ? following_records(t, group) : Upcoming<T>{}});
       for (int i = 0; drops && i < group.size(); ++i) {
         drop(destination(group.begin + i), to[i], this->dropout_row(group.begin + i),
              call.dropout_scale, share.units<T>(product.depth), accumulates);
@@ -155,9 +164,9 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   const RecurrentBackward<T>& io_;
   const GradientRows<T>& gradients_;
   const int64_t carry_stride_;
-  runtime::Buffer<T> carries_, undropped_;  // the second holds a product before dropout
-  std::vector<runtime::Buffer<T>> packed_;  // by member, then stage
-  std::vector<Operand<T>> operands_;
+  Scratch<T> carries_, undropped_;  // the second holds a product before dropout
+  std::vector<Scratch<T>> packed_;
+  std::vector<Operand<T>> operands_;  // by member, then stage
 };
 
 template <class T>
@@ -185,7 +194,7 @@ struct SpanProducts {
                          call.plan.input_size};
     for (const Product& product : call.plan.inputs) {
       const T* weight = static_cast<const T*>(call.matrix(direction, product));
-      apply_transposed(rows.size(), d_target(product), weight, result,
+      apply_transposed(call.precision, rows.size(), d_target(product), weight, result,
                        std::exchange(accumulate, true));
     }
   }
@@ -193,7 +202,7 @@ struct SpanProducts {
   // Forward does not save what dropout leaves of a source.
   Tall<const T> dropped(const Tall<const T>& source) const {
     const int64_t width = source.width;
-    const runtime::Buffer<T> copy(rows.size() * width);
+    const Scratch<T> copy(rows.size() * width);
     for (int64_t t = span.begin, row = 0; t < span.end; ++t) {
       for (int64_t rank = 0; rank < schedule.alive(t, {0, call.batch.size}).end; ++rank, ++row) {
         drop(copy.data() + row * width, source.row(row),
@@ -208,7 +217,7 @@ struct SpanProducts {
     const Plan& plan = call.plan;
     const T* records = call.saved + (direction * call.batch.rows + rows.begin) * plan.record_width;
     const auto through = [&](const Product& product, const Tall<const T>& source) {
-      weight_gradient(rows.size(), d_target(product), source,
+      weight_gradient(call.precision, rows.size(), d_target(product), source,
                       d_weights[product.weight] + product.weight_offset(), accumulate);
     };
     for (const Product& product : plan.inputs) {
@@ -221,7 +230,7 @@ struct SpanProducts {
     for (const Reduction& reduction : plan.reductions) {
       const auto [first, second] = reduction.destinations(d_weights);
       if (!first) continue;
-      const runtime::Buffer<T> sums(reduction.count);
+      const Scratch<T> sums(reduction.count);
       parallel_column_sums(reduction.summands(gradients.row(direction, 0), gradients.stride(),
                                               records, plan.record_width),
                            rows.size(), reduction.count, sums.data());

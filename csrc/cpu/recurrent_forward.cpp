@@ -2,6 +2,7 @@
 // still in cache when the recurrence reaches them.
 #include "cpu/flags.h"
 #include "cpu/padding.h"
+#include "cpu/scratch.h"
 #include "cpu/slice.h"
 
 namespace torch_ext::cpu {
@@ -11,7 +12,7 @@ template <class T>
 class ForwardLoop : Slice<T, ForwardRow<T>> {
   using Base = Slice<T, ForwardRow<T>>;
   using Base::alive, Base::call, Base::direction, Base::members, Base::plan, Base::ranks,
-      Base::schedule, Base::steps, Base::time, Base::weight;
+      Base::schedule, Base::steps, Base::time;
 
  public:
   ForwardLoop(const Recurrence<T>& call, CellSteps<ForwardRow<T>> cell, const Schedule& schedule,
@@ -19,19 +20,17 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
       : Base(call, cell, schedule, direction, ranks, members),
         io_(io),
         chunk_(greater(1, lesser(steps, kChunkRows / greater(1, ranks.size())))),
-        packs_(steps * ranks.size() >= kRowsWorthPacking),
         state_stride_(round_up(plan.state_size, kAlignment)),
-        record_stride_(round_up(plan.record_width, kAlignment)),
-        operands_(members),
-        memory_(lay_out(nullptr)) {
-    lay_out(memory_.data());
+        record_stride_(round_up(plan.record_width, kAlignment)) {
+    list_operands();
+    lay_out();
   }
 
   void run(Team::Member& self) {
     for (int64_t first = 0; first < steps; first += chunk_) {
       const Range visits{first, lesser(first + chunk_, steps)};
       self.phase([&](int member) {
-        if (first == 0 && packs_) pack(member);
+        if (first == 0) pack(member);
         project(visits, member);
       });
       for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
@@ -51,42 +50,66 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
  private:
   static constexpr int64_t kChunkRows = 64, kAlignment = 64 / sizeof(T);
 
-  struct Operands {
-    Operand<T> inputs[kMaxProducts], stages[kMaxProducts];
-  };
+  int products() const { return plan.stages.size + plan.inputs.size; }
+  const Operand<T>& operand(int member, int index) const {
+    return operands_[member * products() + index];
+  }
 
-  // Places everything in `memory` and returns the size that takes.
-  int64_t lay_out(T* memory) {
-    int64_t used = 0;
-    const auto take = [&](int64_t count) {
-      return memory ? memory + std::exchange(used, used + count) : (used += count, nullptr);
-    };
-    last_states_ = take(ranks.size() * state_stride_);
-    // One more step than a chunk, since a chunk's last step writes the next one's state.
-    if (!call.saved) ring_ = take((chunk_ + 1) * ranks.size() * record_stride_);
-    if (call.dropout) dropped_ = take(members * lesser(ranks.size(), kRowBlock) * state_stride_);
+  void list_operands() {
+    operands_.reserve(members * products());
     for (int member = 0; member < members; ++member) {
-      each_product(member, [&](const Product& product, Operand<T>& operand) {
+      for (int i = 0; i < products(); ++i) {
+        const Product& product =
+            i < plan.stages.size ? plan.stages[i] : plan.inputs[i - plan.stages.size];
         const Range units = Share{member, members}.template units<T>(product.block);
-        operand = {Columns<T>(product.blocks, product.block, units), product.depth, weight(product),
-                   packs_};
-        if (packs_) operand.data = take(operand.columns.packed_size(product.depth));
-      });
+        operands_.emplace_back(call.precision, call.weights[direction][product.weight],
+                               product.first_row, Columns(product.blocks, product.block, units),
+                               product.depth);
+      }
     }
-    return used;
+    if (!call.precision.packed && steps * ranks.size() >= kRowsWorthPacking) choose_packing();
   }
 
-  template <class Body>
-  void each_product(int member, const Body& body) {
-    for (int i = 0; i < plan.inputs.size; ++i) body(plan.inputs[i], operands_[member].inputs[i]);
-    for (int i = 0; i < plan.stages.size; ++i) body(plan.stages[i], operands_[member].stages[i]);
+  // A matrix is packed whole if that is used again, and fits the scratch that is kept between calls
+  // or is used often enough to repay fresh pages. Otherwise its products pack a panel at a time.
+  void choose_packing() {
+    constexpr int64_t kUsesWorthFreshPages = 48;
+    const int64_t room = kKeptScratchBytes * 3 / 4 / sizeof(T) * ranks.size() /
+                         (call.directions * schedule.sequences());
+    int64_t total = 0;
+    for (int i = 0; i < products(); ++i) {
+      const int64_t uses = ceil_div(ranks.size(), kRowBlock) *
+                           (i < plan.stages.size ? steps : ceil_div(steps, chunk_));
+      int64_t size = 0;
+      for (int member = 0; member < members; ++member) size += operand(member, i).packed_size();
+      if (uses == 1 || (total + size > room && uses < kUsesWorthFreshPages)) continue;
+      packs_ |= 1 << i;
+      total += size;
+    }
+    packed_ = Scratch<T>(total);
+    T* memory = packed_.data();
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      if (packs_ >> i % products() & 1)
+        operands_[i].give_room(std::exchange(memory, memory + operands_[i].packed_size()));
+    }
   }
 
-  void pack(int member) {
-    each_product(member, [&](const Product& product, const Operand<T>& operand) {
-      pack_transposed(const_cast<T*>(operand.data), operand.columns, {0, operand.columns.strips()},
-                      weight(product), product.depth);
-    });
+  void pack(int member) const {
+    for (int i = 0; i < products(); ++i) {
+      if (packs_ >> i & 1) operand(member, i).pack({0, operand(member, i).count()});
+    }
+  }
+
+  void lay_out() {
+    const int64_t states = ranks.size() * state_stride_;
+    // One more step than a chunk, since a chunk's last step writes the next one's state.
+    const int64_t ring = call.saved ? 0 : (chunk_ + 1) * ranks.size() * record_stride_;
+    const int64_t dropped =
+        call.dropout ? members * lesser(ranks.size(), kRowBlock) * state_stride_ : 0;
+    memory_ = Scratch<T>(states + ring + dropped);
+    last_states_ = memory_.data();
+    ring_ = last_states_ + states;
+    dropped_ = ring_ + ring;
   }
 
   // The records of one visit, by rank.
@@ -114,8 +137,8 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     int count = 0;
     const auto flush = [&] {
       for (int i = 0; i < plan.inputs.size; ++i) {
-        multiply<T>(count, {inputs}, operands_[member].inputs[i], {targets, plan.inputs[i].target},
-                    false);
+        multiply<T>(count, {inputs}, operand(member, plan.stages.size + i),
+                    {targets, plan.inputs[i].target}, {});
       }
       count = 0;
     };
@@ -155,8 +178,8 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
         drop(own, std::exchange(sources[i], own), this->dropout_row(group.begin + i),
              call.dropout_scale, {0, product.depth});
       }
-      multiply<T>(group.size(), {sources}, operands_[member].stages[stage], {rows, product.target},
-                  true);
+      multiply<T>(group.size(), {sources}, operand(member, stage), {rows, product.target},
+                  {/*accumulate=*/true});
     });
   }
 
@@ -186,13 +209,13 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
 
   const RecurrentForward& io_;
   const int64_t chunk_;  // steps
-  const bool packs_;
   const int64_t state_stride_, record_stride_;
   T* last_states_ = nullptr;
-  T* ring_ = nullptr;     // inference's records
-  T* dropped_ = nullptr;  // each member's copy of a product's sources, after dropout
-  std::vector<Operands> operands_;
-  runtime::Buffer<T> memory_;
+  T* ring_ = nullptr;                 // inference's records
+  T* dropped_ = nullptr;              // each member's copy of a product's sources, after dropout
+  std::vector<Operand<T>> operands_;  // by member; the stages, then the input products
+  unsigned packs_ = 0;                // the products that are packed whole, once
+  Scratch<T> memory_, packed_;
 };
 
 }  // namespace

@@ -37,12 +37,16 @@ std::vector<int64_t> Schedule::slice_bounds(int64_t slices) const {
 
 // Tries every team size against a rough model of one thread's time, in cycles. Slices need no
 // synchronisation, but each reads and packs all the weights; members read only their share.
-Division divide_work(const Plan& plan, const Schedule& schedule, int directions, int scalar_bytes) {
+Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
+                     bool packed) {
   constexpr double kCacheBytes = 768 << 10, kSyncCycles = 700, kPackCycles = 4;
-  const int lanes = kVectorBytes / scalar_bytes;
+  const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
+  const auto words = [&](const Product& product) {
+    return double(product.width()) * ceil_div(product.depth, values_per_word(operand));
+  };
   double recurrent = 0, input = 0;
-  for (const Product& product : plan.stages) recurrent += double(product.width()) * product.depth;
-  for (const Product& product : plan.inputs) input += double(product.width()) * product.depth;
+  for (const Product& product : plan.stages) recurrent += words(product);
+  for (const Product& product : plan.inputs) input += words(product);
   const double rows = schedule.live_rows(), steps = schedule.steps();
   const double work = (recurrent + input) * (rows + 2) * directions;
   const int threads = greater(1, threads_for(work, kMultiplyAddGrain) / directions);
@@ -59,7 +63,8 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     const double vectors = share * recurrent / lanes, input_vectors = share * input / lanes;
     const double fetch = vectors * kVectorBytes / (vectors * kVectorBytes > kCacheBytes ? 20 : 40);
     double cycles = std::max(vectors * slice_rows / 2, fetch * steps) + fetch * steps / 8;
-    cycles += input_vectors * slice_rows / 2 + (vectors + input_vectors) * kPackCycles;
+    cycles +=
+        input_vectors * slice_rows / 2 + (packed ? 0 : (vectors + input_vectors) * kPackCycles);
     if (members > 1) {
       const double exchange = slice_rows * unit_vectors * (plan.needs_whole_rows() ? 60 : 15);
       cycles += (kSyncCycles + 50 * members) * phases * steps + exchange;

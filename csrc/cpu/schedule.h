@@ -5,6 +5,7 @@
 
 #include "cells/plan.h"
 #include "core/batch.h"
+#include "core/precision.h"
 
 namespace torch_ext::cpu {
 
@@ -60,6 +61,7 @@ struct Division {
   int slices = 1, members = 1;
 };
 
-Division divide_work(const Plan& plan, const Schedule& schedule, int directions, int scalar_bytes);
+Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
+                     bool packed);
 
 }  // namespace torch_ext::cpu

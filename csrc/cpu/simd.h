@@ -42,6 +42,9 @@ template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
 template <class T>
+constexpr int kLine = 64 / sizeof(T);  // a cache line
+
+template <class T>
 TE_INLINE Vec<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
 }
@@ -51,6 +54,16 @@ TE_INLINE void store(T* to, Vec<T> value) {
   *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
 }
 
+// Makes the compiler form x here, in a register, and forget how it did.
+template <class V>
+TE_INLINE void pin([[maybe_unused]] V& x) {
+#if defined(__SSE2__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#endif
+}
+
 template <class T>
 TE_INLINE Bits<T> first_lanes(int count) {
   Bits<T> index;
@@ -58,48 +71,67 @@ TE_INLINE Bits<T> first_lanes(int count) {
   return index < count;
 }
 
-// Reads `count` values and no further; the other lanes are zero.
+// Lanes [begin, end) of a vector in memory. The others are never touched, and load as zero.
 template <class T>
-TE_INLINE Vec<T> load(const T* from, int count) {
-#if defined(__AVX512F__)
-  return (Vec<T>)_mm512_maskz_loadu_ps((1u << count * (sizeof(T) / 4)) - 1, from);
-#elif defined(__AVX2__)
-  return (Vec<T>)_mm256_maskload_ps((const float*)from, (__m256i)first_lanes<T>(count));
-#else
-  Vec<T> value{};
-  TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
-    if (lane < count) value[lane] = from[lane];
-  }
-  return value;
-#endif
-}
+struct LaneRange {
+  int begin, end;
 
-template <class T>
-TE_INLINE void store(T* to, Vec<T> value, int count) {
+  bool whole() const { return end - begin == kLanes<T>; }
+
 #if defined(__AVX512F__)
-  _mm512_mask_storeu_ps(to, (1u << count * (sizeof(T) / 4)) - 1, (__m512)value);
+  TE_INLINE Vec<T> load(const T* from) const { return (Vec<T>)_mm512_maskz_loadu_ps(mask(), from); }
+  TE_INLINE void store(T* to, Vec<T> x) const { _mm512_mask_storeu_ps(to, mask(), (__m512)x); }
+  TE_INLINE __mmask16 mask() const {
+    return (1u << end * (sizeof(T) / 4)) - (1u << begin * (sizeof(T) / 4));
+  }
 #elif defined(__AVX2__)
-  _mm256_maskstore_ps((float*)to, (__m256i)first_lanes<T>(count), (__m256)value);
+  TE_INLINE Vec<T> load(const T* from) const {
+    return (Vec<T>)_mm256_maskload_ps((const float*)from, mask());
+  }
+  TE_INLINE void store(T* to, Vec<T> x) const {
+    _mm256_maskstore_ps((float*)to, mask(), (__m256)x);
+  }
+  TE_INLINE __m256i mask() const { return (__m256i)(first_lanes<T>(end) ^ first_lanes<T>(begin)); }
 #else
-  TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
-    if (lane < count) to[lane] = value[lane];
+  TE_INLINE Vec<T> load(const T* from) const {
+    Vec<T> x{};
+    TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if (begin <= lane && lane < end) x[lane] = from[lane];
+    }
+    return x;
+  }
+  TE_INLINE void store(T* to, Vec<T> x) const {
+    TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if (begin <= lane && lane < end) to[lane] = x[lane];
+    }
   }
 #endif
-}
+};
 
-template <class T, int kFirst, int... kLane>
-TE_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
+template <class T, class Pick, int... kLane>
+TE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes<T>)...);
+  return __builtin_shufflevector(a, b, Pick::lane(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Bits<T>{(kFirst + kLane / 2 + kLane % 2 * kLanes<T>)...});
+  return __builtin_shuffle(a, b, Bits<T>{Pick::lane(kLane)...});
 #endif
 }
+
+// Lane i of the result is lane Pick::lane(i) of a followed by b.
+template <class T, class Pick>
+TE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+  return shuffle<T, Pick>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+template <int kCount, int kHalf>
+struct Interleaved {
+  static constexpr int lane(int i) { return kHalf * kCount / 2 + i / 2 + i % 2 * kCount; }
+};
 
 // a0 b0 a1 b1 ... from the lower (0) or upper (1) halves.
 template <class T, int kHalf>
 TE_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) {
-  return interleave<T, kHalf * kLanes<T> / 2>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+  return shuffle<T, Interleaved<kLanes<T>, kHalf>>(a, b);
 }
 
 template <class T>
@@ -142,10 +174,10 @@ struct At {
   int count = kLanes<T>;
 
   TE_INLINE Vec<T> load(const T* row) const {
-    return kWhole ? cpu::load(row + index) : cpu::load(row + index, count);
+    return kWhole ? cpu::load(row + index) : LaneRange<T>{0, count}.load(row + index);
   }
   TE_INLINE void store(T* row, Vec<T> value) const {
-    kWhole ? cpu::store(row + index, value) : cpu::store(row + index, value, count);
+    kWhole ? cpu::store(row + index, value) : LaneRange<T>{0, count}.store(row + index, value);
   }
   TE_INLINE Vec<T> masked(Vec<T> value) const {
     return kWhole ? value : first_lanes<T>(count) ? value : Vec<T>{};

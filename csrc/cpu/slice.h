@@ -117,7 +117,8 @@ class Slices {
   template <class T, class Row, class... Extra>
   Slices(const Recurrence<T>& call, CellSteps<Row> cell, const Schedule& schedule,
          const Extra&... extra)
-      : division_(divide_work(call.plan, schedule, call.directions, sizeof(T))) {
+      : division_(divide_work(call.plan, schedule, call.directions,
+                              operand_format<T>(call.precision), call.precision.packed)) {
     const std::vector<int64_t> bounds = schedule.slice_bounds(division_.slices);
     loops_.reserve(call.directions * division_.slices);
     for (int direction = 0; direction < call.directions; ++direction) {

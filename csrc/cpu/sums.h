@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/summands.h"
+#include "cpu/scratch.h"
 #include "cpu/threads.h"
 
 namespace torch_ext::cpu {
@@ -66,7 +67,7 @@ template <class T, class Add>
 void parallel_sum(int64_t count, int threads, int64_t width, T* total, bool accumulate,
                   const Add& add) {
   const int64_t parts = greater(1, lesser(threads, count)), stride = round_up(width, 32);
-  const runtime::Buffer<T> others((parts - 1) * stride);
+  const Scratch<T> others((parts - 1) * stride);
   parallel(parts, [&](int64_t part) {
     T* sums = part == 0 ? total : others.data() + (part - 1) * stride;
     if (part > 0 || !accumulate) zero(sums, {0, width});

@@ -166,15 +166,18 @@ void forget(const Svdf<T>& call, int64_t b, T* state) {
 
 template <class T>
 struct Weights {
-  runtime::Buffer<T> taps, reordered;
+  Scratch<T> taps, reordered;
   const T* features;
+
+  // A frozen layer's rows were reordered as they were packed.
+  static bool reorders(const Svdf<T>& call) { return call.rank > 1 && !call.precision.packed; }
 
   Weights(const Svdf<T>& call, const Layout<T>& layout)
       : taps(call.memory * call.filters()),
-        reordered(call.rank > 1 ? call.filters() * call.input_size : 0),
-        features(call.rank > 1 ? reordered.data() : call.feature_weights) {
+        reordered(reorders(call) ? call.filters() * call.input_size : 0),
+        features(reorders(call) ? reordered.data() : call.feature_weights) {
     layout.to_positions(call.time_weights, call.memory, taps.data());
-    if (call.rank > 1) {
+    if (reorders(call)) {
       layout.reorder_filters(call.feature_weights, call.units, call.rank, reordered.data());
     }
   }
@@ -314,9 +317,9 @@ void tap_gradients(const Svdf<T>& call, const Layout<T>& layout, const T* d_sums
 template <class T>
 void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layout<T>& layout,
                       const T* d_sums, const T* d_history, const T* d_taps) {
-  const runtime::Buffer<T> reordered(call.filters() * call.input_size);
+  const Scratch<T> reordered(call.filters() * call.input_size);
   layout.from_positions(d_taps, call.memory, io.d_time_weights);
-  weight_gradient(layout.live_rows(), layout.features(d_history),
+  weight_gradient(call.precision, layout.live_rows(), layout.features(d_history),
                   layout.steps(call.input, call.input_size), reordered.data(), false);
   layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
   if (io.d_bias) {
@@ -334,11 +337,11 @@ void svdf_forward(const Svdf<T>& call, const SvdfForward<T>& io) {
   const cpu::Layout<T> layout(call);
   const cpu::Weights<T> weights(call, layout);
   const int64_t filters = call.filters();
-  const runtime::Buffer<T> scratch(call.saved ? 0 : layout.positions() * filters);
+  const cpu::Scratch<T> scratch(call.saved ? 0 : layout.positions() * filters);
   T* const history = call.saved ? call.saved : scratch.data();
 
-  cpu::apply_weight(layout.live_rows(), layout.steps(call.input, call.input_size), weights.features,
-                    layout.features(history));
+  cpu::apply_weight(call.precision, layout.live_rows(), layout.steps(call.input, call.input_size),
+                    weights.features, layout.features(history));
   layout.each_state([&](int64_t b, int64_t offset) {
     T* own = history + layout.start(b) * filters;
     if (io.initial) {
@@ -362,9 +365,9 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
   const cpu::Layout<T> layout(call);
   const cpu::Weights<T> weights(call, layout);
   const int64_t filters = call.filters(), positions = layout.positions();
-  const runtime::Buffer<T> d_sums((positions + call.past()) * call.units);
-  const runtime::Buffer<T> d_history(positions * filters);
-  const runtime::Buffer<T> d_taps(io.d_time_weights ? filters * call.memory : 0);
+  const cpu::Scratch<T> d_sums((positions + call.past()) * call.units);
+  const cpu::Scratch<T> d_history(positions * filters);
+  const cpu::Scratch<T> d_taps(io.d_time_weights ? filters * call.memory : 0);
 
   cpu::sum_gradients(call, layout, io.d_output, d_sums.data(), /*whole=*/true);
   const int threads =
@@ -389,8 +392,9 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
   });
   if (io.d_input.data) {
     cpu::clear_padding(call.batch, layout.live_rows(), io.d_input, call.input_size);
-    cpu::apply_transposed(layout.live_rows(), layout.template features<const T>(d_history.data()),
-                          weights.features, layout.steps(io.d_input, call.input_size), false);
+    cpu::apply_transposed(call.precision, layout.live_rows(),
+                          layout.template features<const T>(d_history.data()), weights.features,
+                          layout.steps(io.d_input, call.input_size), false);
   }
   if (io.d_time_weights) {
     cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data(), d_taps.data());

@@ -56,7 +56,14 @@ void parallel(int64_t tasks, const Body& body) {
   if (tasks == 1) {
     run(&body, 0);
   } else if (tasks > 1) {
+#if defined(__SANITIZE_THREAD__)
+    // The sanitizer cannot see OpenMP's barriers, and would report all that they order.
+    std::vector<std::thread> threads;
+    for (int64_t task = 0; task < tasks; ++task) threads.emplace_back(run, &body, task);
+    for (std::thread& thread : threads) thread.join();
+#else
     runtime::run_tasks(tasks, run, &body);
+#endif
   }
 }
 

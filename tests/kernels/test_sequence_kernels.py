@@ -23,6 +23,17 @@ def test_dtypes(name, dtype, seed, device):
     check_against_reference(make_case(name, seed, plain=True), device, dtype)
 
 
+@every_op
+@pytest.mark.parametrize(
+    ("steps", "batch", "size"), [(1, 9, 45), (5, 7, 33), (8, 70, 17), (3, 12, 135)]
+)
+def test_bfloat16_operands_of_float32_tensors(name, steps, batch, size, device):
+    sizes = (size // 3,) if name == "svdf" else (size, size + 2)
+    for seed in range(2):
+        case = make_case(name, seed, steps=steps, batch=batch, sizes=sizes, plain=True)
+        check_against_reference(case.replace(operands=2), device, torch.float32, torch.bfloat16)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("activation", NAMES)
 def test_activation_over_its_range(activation, dtype, device):

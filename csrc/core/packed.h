@@ -1,0 +1,23 @@
+// The layout of a frozen layer's matrices, which is the same for every instruction set.
+//
+// weight[row][depth] lies as 32-bit words [row / 16][line][row % 16], padded with zeros. A line
+// holds one word of depth. int8 has two more lines: each row's scale, as a float, and the sum of
+// its values. torch_ext/frozen/_packing.py writes this.
+#pragma once
+
+#include "core/precision.h"
+
+namespace torch_ext {
+
+constexpr int kPackedRows = 16;
+constexpr int64_t kMaxInt8Depth = 1 << 16;  // keeps 128 times a row's sum in 32 bits
+
+constexpr int values_per_word(Format format) {
+  return format == Format::kInt8 ? 4 : format == Format::kBFloat16 ? 2 : 1;
+}
+
+inline int64_t packed_lines(Format format, int64_t depth) {
+  return ceil_div(depth, values_per_word(format)) + (format == Format::kInt8 ? 2 : 0);
+}
+
+}  // namespace torch_ext

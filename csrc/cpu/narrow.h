@@ -1,0 +1,82 @@
+// From floats to the narrow types that products take.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace torch_ext::cpu {
+
+using Floats = Vec<float>;
+using Words = Vec<std::uint32_t>;
+
+constexpr std::uint32_t kUpperHalf = 0xffff0000, kMagnitude = 0x7fffffff;
+
+// To the nearest bfloat16, ties to even, as a float. A NaN must not carry into its sign.
+TE_INLINE Words round_to_bfloat16(Floats x) {
+  const Words bits = (Words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return (x == x ? rounded : bits | 0x400000) & kUpperHalf;
+}
+
+// The two functions that make pairs serve only the processors that multiply them.
+#if defined(__AVX512F__)
+// Words of consecutive values: those of `first`, then those of `second`.
+TE_INLINE Floats adjacent_pairs(Floats first, Floats second) {
+  Floats words;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(words) : "v"(first), "v"(second));
+  return words;
+}
+
+// Word i holds low[i] and high[i].
+TE_INLINE Floats pairs(Floats low, Floats high) {
+  return adjacent_pairs(interleave<float, 0>(low, high), interleave<float, 1>(low, high));
+}
+#else
+TE_INLINE Floats pairs(Floats low, Floats high) {
+  return (Floats)(round_to_bfloat16(low) >> 16 | round_to_bfloat16(high));
+}
+
+template <int kFirst>
+struct EveryOther {
+  static constexpr int lane(int i) { return 2 * i + kFirst; }
+};
+
+TE_INLINE Floats adjacent_pairs(Floats first, Floats second) {
+  return pairs(shuffle<float, EveryOther<0> >(first, second),
+               shuffle<float, EveryOther<1> >(first, second));
+}
+#endif
+
+// The words that hold row[first, first + 2 * lanes), with zeros from `end` on.
+TE_INLINE Floats bfloat16_words(const float* row, int64_t first, int64_t end) {
+  constexpr int kCount = kLanes<float>;
+  const int64_t left = end - first;
+  row += first;
+  if (left >= 2 * kCount) return adjacent_pairs(load(row), load(row + kCount));
+  if (left <= kCount) return adjacent_pairs(LaneRange<float>{0, int(left)}.load(row), Floats{});
+  return adjacent_pairs(load(row), LaneRange<float>{0, int(left - kCount)}.load(row + kCount));
+}
+
+// The value of one step of a row's int8 form. It is not finite if any of the row is not.
+TE_INLINE float int8_scale(const float* row, int64_t depth) {
+  constexpr std::int32_t kLeast = 0x0d000000;  // 2^-101, whose scale still has an inverse
+  using Signed = Bits<float>;                  // magnitudes order as their bits do, NaN last
+  const auto larger = [](Signed a, Signed b) TE_LAMBDA { return a > b ? a : b; };
+  Signed most = Signed{} + kLeast;
+  each_vector<float>({0, depth}, [&](auto at) TE_LAMBDA {
+    most = larger(most, (Signed)((Words)at.load(row) & kMagnitude));
+  });
+  TE_UNROLL for (int round = 1; round < kLanes<float>; round *= 2) {
+    most = larger(interleave<std::int32_t, 0>(most, most), interleave<std::int32_t, 1>(most, most));
+  }
+  return ((Floats)most)[0] * (1.f / 127);
+}
+
+// Stores the lowest bytes of round(x) + kOffset, as many as a Narrow has.
+template <class Narrow, int kOffset = 0>
+TE_INLINE void store_rounded(void* to, Floats x) {
+  typedef Narrow Narrows __attribute__((vector_size(kLanes<float> * sizeof(Narrow))));
+  constexpr float kRounder = (3 << 22) + kOffset;  // leaves the integer in the lowest bits
+  const Narrows values = __builtin_convertvector((Words)(x + kRounder), Narrows);
+  std::memcpy(to, &values, sizeof values);
+}
+
+}  // namespace torch_ext::cpu

@@ -1,0 +1,115 @@
+#include "cpu/operand.h"
+
+#include "cpu/narrow.h"
+
+namespace torch_ext::cpu {
+namespace {
+
+// read(row, at) gives a vector of that row's words.
+template <class T, class Read>
+TE_INLINE void transpose_words(const T* weight, int rows, int64_t depth, int64_t words, T* to,
+                               const Read& read) {
+  each_vector<T>({0, words}, [&](auto at) TE_LAMBDA {
+    Vec<T> square[kLanes<T>];
+    TE_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      square[i] = i < rows ? read(weight + i * depth, at) : Vec<T>{};
+    }
+    transpose<T>(square);
+    TE_UNROLL for (int k = 0; k < kLanes<T>; ++k) {
+      if (k < at.count) store(to + (at.index + k) * kLanes<T>, square[k]);
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
+                    const Columns& columns, int64_t depth)
+    : format(operand_format<T>(precision)), depth(depth), step(precision.packed ? kPackedRows : 0) {
+  const T* const matrix = static_cast<const T*>(weight);
+  const int64_t lines = packed_lines(format, depth), units = columns.units.size();
+  if (matrix && !step) weight_ = matrix + first_row * depth;
+  if (units == 0) return;
+  strips.resize(columns.blocks * (ceil_div(units, kLanes<T>) + precision.packed));
+  Strip<T>* strip = strips.data();
+  for (int block = 0; block < columns.blocks; ++block) {
+    const int64_t begin = first_row + block * columns.block + columns.units.begin;
+    // A matrix that comes packed has its own bounds between strips.
+    for (int64_t row = step ? begin & -kLanes<T> : begin; row < begin + units; row += kLanes<T>) {
+      const int64_t within = row & (kPackedRows - 1);
+      const T* data =
+          !matrix ? nullptr : matrix + (step ? (row - within) * lines + within : row * depth);
+      const int first_lane = greater(0, begin - row), end = lesser(kLanes<T>, begin + units - row);
+      *strip++ = {data, row - first_row, {first_lane, end}};
+    }
+  }
+  strips.resize(strip - strips.data());
+}
+
+template <class T>
+Operand<T> Operand<T>::rows_in_place(const T* weight, int64_t depth, int64_t width, Range units) {
+  Operand operand(kFormatOf<T>, {1, width, units}, depth);
+  operand.step = width;
+  operand.scattered = true;
+  for (Strip<T>& strip : operand.strips) {
+    const int beyond = greater(0, strip.column + kLanes<T> - width);  // tiles load whole vectors
+    const int64_t column = strip.column - beyond;
+    strip = {weight + column, column, {beyond, strip.lanes.end + beyond}};
+  }
+  return operand;
+}
+
+template <class T>
+void Operand<T>::give_room(T* memory) {
+  step = kLanes<T>;
+  const int64_t size = strip_size(words());
+  for (int64_t s = 0; s < count(); ++s) strips[s].data = memory + s * size;
+}
+
+template <class T>
+void Operand<T>::pack_strip(const Strip<T>& strip, Range values, T* to) const {
+  const T* from = weight_ + strip.column * depth + values.begin;
+  if constexpr (kMayHaveDots && sizeof(T) == 4) {
+    if (format == Format::kBFloat16) {
+      return transpose_words(from, strip.lanes.end, depth, ceil_div(values.size(), 2), to,
+                             [&](const T* row, auto at) TE_LAMBDA {
+                               return bfloat16_words(row, 2 * at.index, values.size());
+                             });
+    }
+  }
+  transpose_words(from, strip.lanes.end, depth, values.size(), to,
+                  [](const T* row, auto at) TE_LAMBDA { return at.load(row); });
+}
+
+template <class T>
+void Operand<T>::pack(Range some_strips) const {
+  for (int64_t s = some_strips.begin; s < some_strips.end; ++s) {
+    pack_strip(strips[s], {0, depth}, const_cast<T*>(strips[s].data));
+  }
+}
+
+template <class T>
+void Operand<T>::pack_some_rows(Range some_strips, int64_t first, int count,
+                                const T* const* rows) const {
+  for (int64_t s = some_strips.begin; s < some_strips.end; ++s) {
+    const Strip<T> strip = strips[s];
+    const auto read = [&](int k) TE_LAMBDA { return strip.lanes.load(rows[k] + strip.column); };
+    T* to = const_cast<T*>(strip.data);
+    if constexpr (kMayHaveDots && sizeof(T) == 4) {
+      if (format == Format::kBFloat16) {
+        for (int k = 0; k < count; k += 2) {
+          const Floats words = pairs(read(k), k + 1 < count ? read(k + 1) : Floats{});
+          store(to + (first + k) / 2 * kLanes<T>, words);
+        }
+        continue;
+      }
+    }
+    for (int k = 0; k < count; ++k) store(to + (first + k) * kLanes<T>, read(k));
+  }
+}
+
+template class Operand<float>;
+template class Operand<double>;
+
+}  // namespace torch_ext::cpu
