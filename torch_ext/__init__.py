@@ -9,6 +9,7 @@ from torch_ext._lstm import LSTMOutput, LSTMWeights, lstm
 from torch_ext._mask import nested_tensor_from_tensor_mask
 from torch_ext._svdf import SVDFOutput, svdf
 from torch_ext._unmask import to_tensor_mask, unmask
+from torch_ext.frozen import freeze
 
 __version__ = "0.1.0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "broadcast_shape",
     "broadcast_to",
     "convert",
+    "freeze",
     "gru",
     "interop",
     "lstm",

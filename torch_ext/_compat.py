@@ -87,6 +87,14 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, it lists a shared module under each name, and can be written."""
     return module._modules

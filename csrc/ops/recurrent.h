@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cells/step.h"
+#include "ops/prepared.h"
 #include "ops/recurrent_call.h"
 #include "ops/sequence_op.h"
 
@@ -12,15 +13,14 @@ struct RecurrentOp;
 
 template <template <class> class Cell, class... Options>
 struct RecurrentOp<Cell, void (Cell<float>::*)(Setup&, Options...)> {
-  static bool declare() {
-    return SequenceOp<run>::declare(
-        Cell<float>::kName,
-        std::string("int direction=0, ") + Cell<float>::kOptions +
-            ", int operands=0, SymInt longest=0, Tensor? dropout_mask=None, "
-            "float recurrent_dropout=0., Tensor? zoneout_mask=None, float[]? zoneout=None");
+  static std::string options() {
+    return std::string("int direction=0, ") + Cell<float>::kOptions +
+           ", int operands=0, SymInt longest=0, Tensor? dropout_mask=None, "
+           "float recurrent_dropout=0., Tensor? zoneout_mask=None, float[]? zoneout=None";
   }
 
- private:
+  static bool declare() { return SequenceOp<run>::declare(Cell<float>::kName, options()); }
+
   static void run(SequenceCall& sequence, int64_t direction, Options... options, int64_t operands,
                   int64_t longest, const OptionalTensor& dropout_mask, double recurrent_dropout,
                   const OptionalTensor& zoneout_mask,
@@ -40,6 +40,12 @@ struct RecurrentOp<Cell, void (Cell<float>::*)(Setup&, Options...)> {
       call.take_dropout(dropout_mask, recurrent_dropout);
       if (zoneout_mask || zoneout) {
         add_zoneout<Own>(call.recurrence.plan, call.take_zoneout(zoneout_mask, zoneout));
+      }
+      if constexpr (std::is_same_v<T, float>) {
+        if (PreparedLayer* layer = sequence.prepared()) {
+          *layer = prepare(call.recurrence, cells, sequence.arguments.weights.size());
+          return;
+        }
       }
       if (sequence.backward) {
         const RecurrentBackward<T> io = call.backward();

@@ -34,19 +34,18 @@ Setup RecurrentCall<T>::setup(int direction) const {
   Setup setup(call_.input_size(), direction, recurrence.directions,
               recurrence.reversed(direction) ? "backward " : "forward ");
   for (size_t slot = 0; slot < slots_; ++slot) {
-    setup.shapes[slot] = sizes_of(call_.arguments.weights[direction * slots_ + slot]);
+    setup.shapes[slot] = call_.weight_sizes(direction * slots_ + slot);
   }
   return setup;
 }
 
 template <class T>
 void RecurrentCall<T>::take_weights(int direction, const Setup& setup) {
-  const OptionalTensors& weights = call_.arguments.weights;
   if (direction == 0) recurrence.plan = setup.plan;
   for (const auto& [slot, name] : setup.declared) {
-    const Shape shape = weights[slot]->sizes();
-    recurrence.weights[direction][slot] = call_.values<void>(
-        weights[direction * slots_ + slot], name, shape, "like the forward direction's");
+    const Sizes sizes = *call_.weight_sizes(slot);
+    recurrence.weights[direction][slot] = call_.weight(
+        direction * slots_ + slot, name, {sizes.data, sizes.rank}, "like the forward direction's");
   }
 }
 

@@ -1,5 +1,6 @@
 #include "ops/sequence_call.h"
 
+#include "core/packed.h"
 #include "ops/device.h"
 
 namespace torch_ext {
@@ -121,7 +122,42 @@ Precision SequenceCall::precision(int64_t operands) const {
                                Format::kFloat16};
   TE_CHECK(operands >= 0 && operands < 4,
            "operands must be 0 (as stored), 1 (TF32), 2 (bfloat16) or 3 (float16), got ", operands);
+  if (packed_) return {Format::kFloat32, *packed_, true};
   return {format_of(stored_), dtype_ == ScalarType::Float ? kAsked[operands] : format_of(dtype_)};
+}
+
+void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
+                                        PreparedLayer* prepared) {
+  constexpr Format kFormats[] = {Format::kFloat32, Format::kBFloat16, Format::kInt8};
+  TE_CHECK(dtype >= 0 && dtype < 3, "dtype must be 0 (float32), 1 (bfloat16) or 2 (int8), got ",
+           dtype);
+  TE_CHECK(shapes.size() == 2 * arguments.weights.size(),
+           "shapes must have two entries for each of the ", arguments.weights.size(),
+           " weights, got ", shapes.size());
+  check_typed(arguments.input, "input", ScalarType::Float);
+  packed_ = kFormats[dtype];
+  packed_shapes_ = shapes.data();
+  prepared_ = prepared;
+}
+
+std::optional<Sizes> SequenceCall::weight_sizes(size_t index) const {
+  const OptionalTensor& tensor = arguments.weights[index];
+  const bool packed = packed_ && tensor && packed_shapes_[2 * index];
+  return packed ? Sizes{packed_shapes_ + 2 * index, 2} : sizes_of(tensor);
+}
+
+const void* SequenceCall::weight(size_t index, Name name, Shape shape, const char* meaning) {
+  const OptionalTensor& tensor = arguments.weights[index];
+  if (!packed_ || shape.size() != 2) return values<void>(tensor, name, shape, meaning);
+  TE_CHECK(packed_shapes_[2 * index], name, " must be packed, got a plain tensor");
+  check_shape(*weight_sizes(index), name, describe(shape), meaning);
+  TE_CHECK(packed_ != Format::kInt8 || shape[1] <= kMaxInt8Depth, name, " may have at most ",
+           kMaxInt8Depth, " columns in int8, got ", shape[1]);
+  const int64_t words[] = {ceil_div(shape[0], kPackedRows), packed_lines(*packed_, shape[1]),
+                           kPackedRows};
+  check_typed(*tensor, name.text, ScalarType::Int);
+  check_shape(describe(tensor->sizes()), name, {words, 3}, "as it is packed");
+  return read<void>(keep(as_contiguous(*tensor)));
 }
 
 void SequenceCall::bound_lengths(int64_t longest) {

@@ -9,6 +9,8 @@
 
 namespace torch_ext {
 
+struct PreparedLayer;
+
 struct SequenceArguments {
   const Tensor& input;
   const OptionalTensors &weights, &states;
@@ -43,6 +45,17 @@ class SequenceCall {
 
   // `operands` is 0 for the tensors' own type, 1 for TF32, 2 for bfloat16 and 3 for float16.
   Precision precision(int64_t operands) const;
+
+  // For a frozen layer, whose products' matrices come as in core/packed.h. `dtype` is 0 for
+  // float32, 1 for bfloat16 and 2 for int8. `shapes` has each weight's rows and depth, or two zeros
+  // if it is not packed. With `prepared`, the op fills that in and runs nothing.
+  void take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
+                            PreparedLayer* prepared);
+  PreparedLayer* prepared() const { return prepared_; }
+
+  // For a weight that may be a product's matrix, in place of its tensor's shape and of values().
+  std::optional<Sizes> weight_sizes(size_t index) const;
+  const void* weight(size_t index, Name name, Shape shape, const char* meaning);
 
   // Tells a jagged batch that no sequence is longer. Zero says nothing.
   void bound_lengths(int64_t longest);
@@ -109,6 +122,9 @@ class SequenceCall {
   Batch batch_;
   Tensors kept_, results_;
   OptionalTensor saved_;
+  std::optional<Format> packed_;
+  const int64_t* packed_shapes_ = nullptr;
+  PreparedLayer* prepared_ = nullptr;
 };
 
 }  // namespace torch_ext

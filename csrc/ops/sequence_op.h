@@ -8,6 +8,15 @@
 
 namespace torch_ext {
 
+// Saved programs hold these names and the arguments' order, so a new argument goes last and has a
+// default. Converting one from Python is slow beside a step, so the defaults are torch.nn's.
+inline std::string sequence_signature(const std::string& options) {
+  return "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, "
+         "Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, "
+         "bool batch_first=False, " +
+         options + ") -> Tensor[]";
+}
+
 template <auto kRun>
 struct SequenceOp;
 
@@ -32,14 +41,8 @@ struct SequenceOp<kRun> {
                &extra, options...);
   }
 
-  // Saved programs hold these names and the arguments' order, so a new argument goes last and has
-  // a default. Converting one from Python is slow beside a step, so the defaults are torch.nn's.
   static bool declare(const std::string& name, const std::string& options) {
-    const std::string shared =
-        "Tensor input, Tensor?[] weights, Tensor?[] states, Tensor? lengths=None, "
-        "Tensor? offsets=None, Tensor? batch_sizes=None, Tensor? reset=None, "
-        "bool batch_first=False, " +
-        options + ") -> Tensor[]";
+    const std::string shared = sequence_signature(options);
     register_with_inference(name, "(" + shared, TORCH_BOX(&forward<false>));
     register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(&forward<true>));
     return register_op(

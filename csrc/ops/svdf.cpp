@@ -1,12 +1,33 @@
-#include "core/svdf.h"
+#include "ops/svdf.h"
 
+#include "core/svdf.h"
+#include "ops/prepared.h"
 #include "ops/sequence_op.h"
 
 namespace torch_ext {
 namespace {
 
-void svdf(SequenceCall& call, int64_t rank, const ActivationList& activation, int64_t operands,
-          int64_t longest) {
+PreparedLayer prepare(const Svdf<float>& blank) {
+  return {blank.units, 0, {blank.filters() * blank.memory}, [blank](const PreparedCall& call) {
+            const auto floats = [](const void* data) { return static_cast<const float*>(data); };
+            Svdf<float> svdf = blank;
+            svdf.batch = call.batch;
+            svdf.input = call.input;
+            svdf.reset = {};
+            svdf.feature_weights = floats(call.weights[0]);
+            svdf.time_weights = floats(call.weights[1]);
+            svdf.bias = floats(call.weights[2]);
+            backend::svdf_forward<float>(svdf, {floats(call.initial.part[0]), call.output,
+                                                static_cast<float*>(call.final.part[0])});
+          }};
+}
+
+const bool kDeclared = SequenceOp<run_svdf>::declare("svdf", kSvdfOptions);
+
+}  // namespace
+
+void run_svdf(SequenceCall& call, int64_t rank, const ActivationList& activation, int64_t operands,
+              int64_t longest) {
   call.bound_lengths(longest);
   check_activation_count(activation, 1);
   const OptionalTensors& weights = call.arguments.weights;
@@ -14,7 +35,7 @@ void svdf(SequenceCall& call, int64_t rank, const ActivationList& activation, in
   TE_CHECK(call.arguments.states.size() == 1, "states must have 1 entry, got ",
            call.arguments.states.size());
   const OptionalTensor& state = call.arguments.states[0];
-  const int64_t filters = matrix_size(sizes_of(weights[0]), "weights_feature", 0);
+  const int64_t filters = matrix_size(call.weight_sizes(0), "weights_feature", 0);
   const int64_t memory = matrix_size(sizes_of(weights[1]), "weights_time", 1);
   TE_CHECK(rank >= 1 && filters % rank == 0, "rank must be positive and divide the ", filters,
            " filters, got ", rank);
@@ -30,14 +51,20 @@ void svdf(SequenceCall& call, int64_t rank, const ActivationList& activation, in
     Svdf<T> svdf{
         call.batch(), typed<const T>(call.input()), call.input_size(), filters / rank, rank,
         memory};
-    svdf.feature_weights = call.values<T>(weights[0], "weights_feature", {filters, svdf.input_size},
-                                          "filters, input's features");
+    svdf.feature_weights = static_cast<const T*>(
+        call.weight(0, "weights_feature", {filters, svdf.input_size}, "filters, input's features"));
     svdf.time_weights =
         call.values<T>(weights[1], "weights_time", {filters, memory}, "filters, memory");
     svdf.bias = call.values<T>(weights[2], "bias", {svdf.units}, "filters / rank");
     svdf.activation = activation_at<T>(activation, 0, Kind::kIdentity);
     svdf.reset = call.reset();
     svdf.precision = call.precision(operands);
+    if constexpr (std::is_same_v<T, float>) {
+      if (PreparedLayer* layer = call.prepared()) {
+        *layer = prepare(svdf);
+        return;
+      }
+    }
     const T* initial = call.values<T>(state, "state", state_shape, kStateMeaning);
     svdf.saved = call.saved<T>({svdf.saved_size()});
     if (!call.backward) {
@@ -60,8 +87,4 @@ void svdf(SequenceCall& call, int64_t rank, const ActivationList& activation, in
   });
 }
 
-const bool kDeclared = SequenceOp<svdf>::declare(
-    "svdf", "int rank=1, float[]? activation=None, int operands=0, SymInt longest=0");
-
-}  // namespace
 }  // namespace torch_ext

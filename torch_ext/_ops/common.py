@@ -27,7 +27,7 @@ def native_op(
     register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
     # The kernels cannot see these marks, and torch's own fallbacks pass over lists of tensors.
     for key in ("Conjugate", "Negative", "ZeroTensor"):
-        RULES.impl(name, lambda *args: op(*_resolved(args)), key)
+        RULES.impl(name, lambda *args: op(*resolved(args)), key)
     return op
 
 
@@ -46,10 +46,10 @@ def runner(op: Any) -> Callable[..., Any]:
     return run
 
 
-def _resolved(value: Any) -> Any:
+def resolved(value: Any) -> Any:
     """With every tensor's memory holding its values."""
     if isinstance(value, (list, tuple)):
-        return [_resolved(item) for item in value]
+        return [resolved(item) for item in value]
     if not isinstance(value, Tensor):
         return value
     if _compat.is_zero_tensor(value):

@@ -1,5 +1,6 @@
 """Loads the native libraries: one for this processor, and the CUDA one where it can run."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -16,18 +17,18 @@ def _find(backend: str) -> Path | None:
     return next(_FOLDER.glob(f"_kernels_{backend}.*so"), None)
 
 
-def _load_cpu() -> str:
+def _load_cpu() -> tuple[str, ctypes.CDLL]:
     # The tests use this to put the CUDA kernels, compiled for the host, in the CPU kernels' place.
     if substitute := os.environ.get("_TORCH_EXT_CPU_LIBRARY"):
         torch.ops.load_library(substitute)
-        return Path(substitute).stem
+        return Path(substitute).stem, ctypes.CDLL(os.path.abspath(substitute))
     capability = torch.backends.cpu.get_cpu_capability().lower()
     name = capability if capability in ("avx512", "avx2") else "portable"
     path = _find(name)
     if path is None:
         raise ImportError(f"torch_ext's {name} kernels are not built in {_FOLDER}: {_BUILD_HELP}")
     torch.ops.load_library(str(path))
-    return name
+    return name, ctypes.CDLL(str(path))
 
 
 def _load_cuda() -> str | None:
@@ -44,9 +45,15 @@ def _load_cuda() -> str | None:
     return None
 
 
-INSTRUCTION_SET = _load_cpu()
+INSTRUCTION_SET, CPU_LIBRARY = _load_cpu()
 CUDA_PROBLEM = _load_cuda()
 RULES = torch.library.Library("torch_ext", "IMPL")
+
+
+def dot_products() -> list[str]:
+    """The narrow types for which the CPU kernels use instructions of the processor's."""
+    bits = CPU_LIBRARY.torch_ext_dot_products()
+    return [name for bit, name in enumerate(("bfloat16", "int8")) if bits >> bit & 1]
 
 
 def explain_missing_cuda(op_name: str) -> None:
