@@ -7,18 +7,21 @@ import torch
 
 from benchmarks import machine, memory, report, runtimes
 from benchmarks.suites import SUITES
-from benchmarks.timing import Clock, Timing, check_equal
-from benchmarks.workloads import WORKLOADS, Shape
+from benchmarks.timing import Clock, Timing
+from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Shape
 
 
 def named_shape(text: str) -> tuple[str, Shape]:
     return text, WORKLOADS.get(text) or Shape(*map(int, text.split(",")))
 
 
-def sweep() -> dict[str, Shape]:
-    shapes = [Shape(50, 16, 64, hidden) for hidden in (17, 48, 65, 100, 129, 200, 250, 300, 400)]
-    shapes += [Shape(50, batch, 96, 192) for batch in (1, 2, 3, 5, 7, 9, 13, 17, 33, 100)]
+def by_size(shapes: list[Shape]) -> dict[str, Shape]:
     return {",".join(map(str, shape)): shape for shape in shapes}
+
+
+def sweep() -> list[Shape]:
+    shapes = [Shape(50, 16, 64, hidden) for hidden in (17, 48, 65, 100, 129, 200, 250, 300, 400)]
+    return shapes + [Shape(50, batch, 96, 192) for batch in (1, 2, 3, 5, 7, 9, 13, 17, 33, 100)]
 
 
 def throughput(flops: float, timing: Timing, limit: float) -> dict[str, float]:
@@ -32,11 +35,13 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=choices, default=choices)
     parser.add_argument("--shapes", nargs="+", type=named_shape, help="workloads, or T,B,I,H[,D]")
     parser.add_argument("--sweep", action="store_true", help="awkward H and B, as the shapes")
+    parser.add_argument("--neighbours", action="store_true", help="add one near each workload")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
     arguments = parser.parse_args()
-    shapes = sweep() if arguments.sweep else dict(arguments.shapes or WORKLOADS)
+    shapes = by_size(sweep()) if arguments.sweep else dict(arguments.shapes or WORKLOADS)
+    shapes |= by_size(NEIGHBOURS) if arguments.neighbours else {}
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     limit = machine.fma_limit()
@@ -47,11 +52,12 @@ def main() -> None:
     for name, suite in SUITES.items():
         for race in suite(shapes) if name in arguments.suites else ():
             with torch.inference_mode(not race.trains):
-                if race.tolerance:
-                    check_equal(race.jobs, race.tolerance)
+                errors = race.check()
                 timings = clock.race(race.jobs)
-            extra = throughput(race.flops, timings["torch_ext"], limit) if race.flops else {}
-            results.append(report.result(race.group, race.workload, timings, **extra))
+            for group, names in race.groups().items():
+                own = {job: timings[job] for job in names}
+                extra = throughput(race.flops, own[names[0]], limit) if race.flops else {}
+                results.append(report.result(group, race.workload, own, errors, **extra))
     peaks = {}
     if "memory" in arguments.suites:
         longer = {f"{name} x10": s._replace(steps=10 * s.steps) for name, s in shapes.items()}

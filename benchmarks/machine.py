@@ -27,12 +27,17 @@ def fma_limit() -> float:
         return float(subprocess.check_output([program, str(torch.get_num_threads())]))
 
 
+def multiplies_bfloat16() -> bool:
+    return "bfloat16" in library.dot_products()
+
+
 def describe() -> dict[str, object]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
         "processor": model[1] if model else platform.processor(),
         "instruction set": library.INSTRUCTION_SET,
+        "dot products": library.dot_products(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }

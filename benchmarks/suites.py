@@ -1,45 +1,17 @@
 """The CPU benchmarks. Each yields its races; the first job of a race is ours."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import torch_ext
-from benchmarks import runtimes
+from benchmarks import inference
 from benchmarks.loops import python_loop
-from benchmarks.timing import Job
-from benchmarks.workloads import (
-    CELLS,
-    VARIANTS,
-    Shape,
-    layers,
-    our_layer,
-    packed,
-    training,
-)
-
-Shapes = Mapping[str, Shape]
-
-
-class Race(NamedTuple):
-    group: str
-    workload: str
-    jobs: dict[str, Job]
-    flops: float = 0
-    tolerance: float | None = 1e-4  # None when the jobs compute different things
-    trains: bool = True
-
-
-def inference(shapes: Shapes) -> Iterator[Race]:
-    for cell in CELLS:
-        for name, shape in shapes.items():
-            input, both = shape.input(), layers(cell, shape)
-            jobs = {key: lambda run=layer, x=input: run(x)[0] for key, layer in both.items()}
-            jobs |= runtimes.jobs(both["torch.nn"], input)
-            yield Race(f"{cell} inference", name, jobs, shape.flops(cell), trains=False)
+from benchmarks.timing import Race
+from benchmarks.workloads import CELLS, VARIANTS, Shape, Shapes, layers, our_layer, packed, training
 
 
 def dense_training(shapes: Shapes) -> Iterator[Race]:
@@ -73,13 +45,22 @@ def variants(shapes: Shapes) -> Iterator[Race]:
                 yield Race(f"{cell} variant, loop", name, ours | {"loop": loop}, flops, 1e-3)
 
 
-def bfloat16(shapes: Shapes) -> Iterator[Race]:
+def bfloat16_training(shapes: Shapes) -> Iterator[Race]:
+    """Against our own float32."""
     for cell in CELLS:
         for name, shape in shapes.items():
-            input = shape.input(dtype=torch.bfloat16)
-            both = layers(cell, shape, dtype=torch.bfloat16)
-            jobs = {key: lambda run=layer, x=input: run(x)[0] for key, layer in both.items()}
-            yield Race(f"{cell} bfloat16 inference", name, jobs, shape.flops(cell), 0.05, False)
+            if shape.hidden >= 256 and shape.steps > 1:
+                input, layer = shape.input(), our_layer(cell, shape)
+                jobs = {
+                    "module": training(copy.deepcopy(layer).bfloat16(), input.bfloat16()),
+                    "autocast": training(layer, input, torch.autocast("cpu")(layer.forward)),
+                    "float32": training(layer, input),
+                }
+                groups = {
+                    f"{cell} bfloat16 training": ["module", "float32"],
+                    f"{cell} autocast training": ["autocast", "float32"],
+                }
+                yield Race(groups, name, jobs, 3 * shape.flops(cell), rounded=list(jobs)[:2])
 
 
 def _convolved(layer: torch_ext.nn.SVDF, input: Tensor) -> tuple[Tensor]:
@@ -152,7 +133,8 @@ def scaling(shapes: Shapes) -> Iterator[Race]:
 
 
 SUITES: dict[str, Callable[[Shapes], Iterator[Race]]] = {
-    "inference": inference,
+    "inference": inference.sequences,
+    "stream": inference.streams,
     "training": dense_training,
     "ragged": ragged_training,
     "variants": variants,
@@ -160,5 +142,6 @@ SUITES: dict[str, Callable[[Shapes], Iterator[Race]]] = {
     "masking": masking,
     "broadcast": broadcasting,
     "scaling": scaling,
-    "bfloat16": bfloat16,
+    "bfloat16": inference.bfloat16_modules,
+    "bfloat16-training": bfloat16_training,
 }

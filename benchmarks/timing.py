@@ -2,13 +2,45 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 Job = Callable[[], Any]
+
+
+class Race(NamedTuple):
+    # The result's name; or several results' names, each with its jobs. The first job is ours.
+    group: str | Mapping[str, Sequence[str]]
+    workload: str
+    jobs: dict[str, Job]
+    flops: float = 0
+    tolerance: float | None = 1e-4  # None when the jobs compute different things
+    trains: bool = True
+    rounded: Sequence[str] = ()  # jobs in narrow types, whose errors are reported
+
+    def groups(self) -> Mapping[str, Sequence[str]]:
+        return {self.group: list(self.jobs)} if isinstance(self.group, str) else self.group
+
+    def check(self) -> dict[str, float]:
+        """Compares the jobs' results, and returns the errors of the rounded ones."""
+        if not self.tolerance:
+            return {}
+        exact = {name: job for name, job in self.jobs.items() if name not in self.rounded}
+        check_equal(exact, self.tolerance)
+        if not self.rounded:
+            return {}
+        want = _joined(next(iter(exact.values())))
+        return {
+            name: float((_joined(self.jobs[name]) - want).norm() / want.norm())
+            for name in self.rounded
+        }
+
+
+def _joined(job: Job) -> torch.Tensor:
+    return torch.cat([torch.as_tensor(each).double().flatten() for each in tree_leaves(job())])
 
 
 class Timing(NamedTuple):

@@ -1,5 +1,6 @@
 """The shapes that are timed, and the same layer with the same weights in torch.nn and torch_ext."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,8 @@ class Shape(NamedTuple):
         return torch.linspace(self.steps, self.steps / 4, self.batch).round().long()
 
 
+Shapes = Mapping[str, Shape]
+
 WORKLOADS = {
     "step": Shape(1, 1, 64, 128),
     "keyword": Shape(100, 1, 40, 128),
@@ -39,6 +42,15 @@ WORKLOADS = {
     "speech": Shape(200, 16, 256, 256, 2),
     "large": Shape(50, 64, 512, 512),
 }
+# One near each of those, in sizes that are no powers of two.
+NEIGHBOURS = [
+    Shape(1, 2, 48, 100),
+    Shape(80, 3, 50, 150),
+    Shape(120, 24, 20, 40),
+    Shape(48, 20, 100, 150, 2),
+    Shape(150, 12, 200, 300, 2),
+    Shape(30, 48, 400, 600),
+]
 CELLS = ("GRU", "LSTM")
 # The cells that torch.nn, oneDNN and cuDNN lack.
 VARIANTS: dict[str, dict[str, bool]] = {
