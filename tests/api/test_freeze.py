@@ -62,11 +62,23 @@ def test_every_batch_form(kind):
         ((x[:0],), {}),
         ((x[0],), {}),
         ((x, state), {"lengths": LENGTHS}),
-        ((x,), {} if kind == "svdf" else {"reset": reset}),
+        ((x,), {"reset": reset}),
         ((jagged(x, LENGTHS), state), {}),
         ((packed(x, LENGTHS), state), {}),
     ]:
         assert_same(frozen(*args, **named), layer(*args, **named))
+
+
+@pytest.mark.parametrize("make", [nn.GRU, nn.LSTM])
+def test_training_options_act_as_in_eval_mode(make):
+    options = {"dropout": 0.5, "recurrent_dropout": 0.5, "zoneout": 0.3, "layer_norm": "ba"}
+    layer, x = make(FEATURES, 20, 2, bidirectional=True, **options), torch.randn(5, 3, FEATURES)
+    frozen = freeze(layer).train()
+    state = torch.no_grad()(layer.eval())(x)[1]
+    assert_same(frozen(x, state), layer(x, state))
+    named = {"reset": torch.rand(5, 3) < 0.3, "reset_state": state}
+    named |= {"return_cells": True} if make is nn.LSTM else {}
+    assert_same(frozen(x, **named), layer(x, **named))
 
 
 @every_layer

@@ -12,6 +12,8 @@ from torch_ext import freeze, nn
 LAYERS = {
     "gru": lambda: torch.nn.GRU(5, 19, 3),
     "lstm": lambda: torch.nn.LSTM(5, 19, 2, proj_size=7, dropout=0.5),
+    "rnn": lambda: torch.nn.RNN(5, 19, 2, nonlinearity="relu"),
+    "zoneout": lambda: nn.LSTM(5, 19, 2, zoneout=(0.1, 0.4), layer_norm="ba"),
     "svdf": lambda: nn.SVDF(5, 19, 4, rank=2),
     "gru-options": lambda: nn.GRU(5, 19, linear_before_reset=False, clip=0.7),
     "lstm-options": lambda: nn.LSTM(5, 19, 2, peephole=True, layer_norm=True, coupled=True),

@@ -36,6 +36,7 @@ class FrozenLayer(torch.nn.Module):
         """An object that keeps the state of `batch_size` sequences and takes a frame per call."""
         layer: Any = self
         batch_size = checked_size(batch_size, "batch_size")
+        shapes: list[tuple[int, ...]]
         if isinstance(layer, nn.SVDF):
             shapes = [(batch_size, layer._state_size())]
         elif layer.bidirectional or layer.reverse:
