@@ -22,6 +22,7 @@ import torch_ext
 EMBEDDING, HIDDEN, BATCH = 32, 96, 32
 MIN_WORDS, MAX_CHARACTERS, MIN_SENTENCES = 3, 200, 20
 TIMED_STEPS = 20
+CELL_OPTIONS = ("recurrent_dropout", "zoneout", "layer_norm", "layer_norm_eps")
 
 
 class Batch(NamedTuple):
@@ -139,7 +140,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--encoding", default="utf-8-sig", help="of --text; UTF-8 by default")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
+    cell = parser.add_argument_group("options of the cell, which torch.nn.GRU lacks")
+    cell.add_argument("--recurrent-dropout", type=float, metavar="P")
+    cell.add_argument("--zoneout", type=float, metavar="P")
+    cell.add_argument("--layer-norm", nargs="?", const="ba", choices=["ba"])
+    cell.add_argument("--layer-norm-eps", type=float, metavar="EPS")
     args = parser.parse_args(argv)
+    options = {name: vars(args)[name] for name in CELL_OPTIONS if vars(args)[name] is not None}
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
     try:
@@ -162,15 +169,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     plain = Tagger(len(alphabet))
     model = torch_ext.convert(copy.deepcopy(plain))
+    if options:
+        try:
+            model.gru = torch_ext.nn.GRU(EMBEDDING, HIDDEN, bidirectional=True, **options)
+        except ValueError as error:
+            parser.error(str(error))
     train(model, batches, args.epochs)
+    model.eval()
 
     print("\nheld-out sentences, without their spaces and restored:")
     show_restored(model, sorted(held_out, key=lambda each: abs(len(each) - 80))[:4], alphabet)
     score = f1_score(model, make_batches([encode(sentence, alphabet) for sentence in held_out]))
     print(f"held-out F1: {score:.3f}")
 
-    plain.load_state_dict(model.state_dict())
-    ours, theirs = seconds_per_step([model, plain], batches)
+    plain.load_state_dict(model.state_dict(), strict=not options)
+    ours, theirs = seconds_per_step([model.train(), plain], batches)
     print(
         f"training step: {1e3 * ours:.1f} ms with torch_ext, {1e3 * theirs:.1f} ms with torch.nn "
         f"({theirs / ours:.1f}x), on {torch.get_num_threads()} thread(s)"

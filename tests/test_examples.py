@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,17 @@ def test_restore_spaces_learns(restore):
     printed = restore(TEXT.encode(), epochs=30)
     assert "22 training and 2 held-out" in printed and "held-out F1: 1.000" in printed
     assert re.search(r"[\d.]+ ms with torch_ext, [\d.]+ ms with torch.nn", printed)
+
+
+def test_restore_spaces_takes_the_cell_s_options(restore, load, capsys, monkeypatch):
+    example, seen = load("restore_spaces"), []
+    monkeypatch.setattr(example, "show_restored", lambda model, *_: seen.append(deepcopy(model)))
+    restore(TEXT.encode(), "--zoneout", "0.1", "--recurrent-dropout", "0.2", "--layer-norm")
+    assert "recurrent_dropout=0.2, zoneout=0.1, layer_norm='ba'" in repr(seen[0].gru)
+    assert not seen[0].training
+    with pytest.raises(SystemExit):
+        restore(TEXT.encode(), "--zoneout", "1")
+    assert "zoneout must be a probability in [0, 1), got 1.0" in capsys.readouterr().err
 
 
 def test_restore_spaces_reads_other_spellings_alike(restore):

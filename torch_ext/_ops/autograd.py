@@ -45,10 +45,31 @@ class _Request:
 
 
 def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
-    """`op` has the `run_forward`, `run_backward` and `reference` of a SequenceOp."""
     call = _Call(op, len(weights), len(states), rest)
     run = _Forward.apply if transforms_active() else _apply_eagerly
     return list(run(call, input, *weights, *states, *[rest[place] for place in call.places])[:-1])
+
+
+def gradients(
+    op: Any,
+    grads: Any,
+    saved: Tensor,
+    needs: Any,
+    input: Tensor,
+    weights: Any,
+    states: Any,
+    *rest: Any,
+) -> list[Tensor | None]:
+    """Of the input, each weight and each state, in a form that can be differentiated again."""
+    call = _Call(op, len(weights), len(states), rest)
+    tensors = [input, *weights, *states, *[rest[place] for place in call.places]]
+    return _gradients(call, grads, saved, needs, tensors)[: call.differentiable]
+
+
+def _gradients(call: _Call, grads: Any, saved: Tensor, needs: Any, tensors: Any) -> list[Any]:
+    request = _Request(call, len(grads), tensors, needs)
+    run = _Backward.apply if may_differentiate() else _Backward.forward
+    return _spread(run(request, saved, *grads, *tensors), request.positions, [None] * len(tensors))
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:
@@ -64,7 +85,7 @@ def may_differentiate() -> bool:
     return torch.is_grad_enabled() or in_forward_mode()
 
 
-def _refuse_forward_mode(*_: Any) -> None:
+def refuse_forward_mode(*_: Any) -> None:
     raise NotImplementedError(
         "torch_ext's recurrent ops have no forward-mode derivative: use reverse mode (grad, vjp, "
         "jacrev), which works to any order"
@@ -88,10 +109,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, *tensors = ctx.saved_tensors
-        request = _Request(ctx.call, len(grads) - 1, tensors, ctx.needs_input_grad[1:])
-        run = _Backward.apply if may_differentiate() else _Backward.forward
-        results = run(request, saved, *grads[:-1], *tensors)
-        return None, *_spread(results, request.positions, [None] * len(tensors))
+        return None, *_gradients(ctx.call, grads[:-1], saved, ctx.needs_input_grad[1:], tensors)
 
 
 class _Backward(torch.autograd.Function):
@@ -140,6 +158,6 @@ def _spread(items: Sequence[Any], positions: Sequence[int], rest: Sequence[Any])
 
 
 for _function in (_Forward, _Backward):
-    _function.jvp = staticmethod(_refuse_forward_mode)  # type: ignore[assignment, method-assign]
+    _function.jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment, method-assign]
 
 _apply_eagerly = eager_apply(_Forward)

@@ -1,6 +1,6 @@
 """What the modules for a single step share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -28,26 +28,34 @@ class RecurrentCell(Recurrent):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Takes [B, I], or [I] with unbatched states, and returns the next state in hx's form."""
-        check_tensor(input, "input")
-        shape = input.shape
-        if input.is_nested or not 1 <= len(shape) <= 2:
-            raise CallError(
-                f"input must have shape [batch, features] or [features], got {list(shape)}"
-            )
-        check_features(shape[-1], self.input_size)
-        states, batched = self._states(hx, "hx"), len(shape) == 2
+        if not isinstance(input, Tensor) or input.is_nested or input.dim() != 2:
+            return self._forward_unbatched(input, hx)
+        batch, features = input.shape
+        check_features(features, self.input_size)
+        states = self._states(hx, "hx")
         if hx is not None:
-            self._check_states(states, "hx", shape[:-1], "batch, size" if batched else "size")
-        if not batched:
-            input, states = input[None], [None if s is None else s[None] for s in states]
-        weights = self._checked_weights(0, input)
+            self._check_states(states, "hx", (batch,), "batch, size")
+        finals = self._advance(input, states)
+        return finals[0] if len(finals) == 1 else tuple(finals)
+
+    def _forward_unbatched(self, input: Tensor, hx: Any) -> Any:
+        check_tensor(input, "input")
+        if input.is_nested or input.dim() != 1:
+            got = "a nested tensor" if input.is_nested else list(input.shape)
+            raise CallError(f"input must have shape [batch, features] or [features], got {got}")
+        check_features(input.shape[0], self.input_size)
+        states = self._states(hx, "hx")
+        if hx is not None:
+            self._check_states(states, "hx", (), "size")
+            states = [state.unsqueeze(0) for state in states]
+        finals = [state.squeeze(0) for state in self._advance(input.unsqueeze(0), states)]
+        return finals[0] if len(finals) == 1 else tuple(finals)
+
+    def _advance(self, input: Tensor, states: list[Any]) -> Sequence[Tensor]:
         options = self._options()
         if "zoneout" in options:
             self._add_zoneout_mask(options, (1, input.shape[0]), 1, input.device)
-        states = list(self._step(input, weights, states, **options))
-        if not batched:
-            states = [state[0] for state in states]
-        return states[0] if len(states) == 1 else tuple(states)
+        return self._step(input, self._checked_weights(0, input), states, **options)
 
     def _options(self) -> dict[str, Any]:
         return self._cell.options_of(self, 1)
