@@ -174,10 +174,11 @@ def test_a_subclass_can_be_printed(name):
 
 
 def test_reset_parameters_leaves_submodules_alone():
-    module = torch_ext.nn.GRU(3, 4)
-    module.norm = torch.nn.LayerNorm(4)
+    module = torch_ext.nn.GRU(3, 4, linear_before_reset=False)
+    module.layer_norm = torch.nn.LayerNorm(4)  # a name that is a setting too
     module.reset_parameters()
-    assert module.norm.weight.eq(1).all()
+    assert module.layer_norm.weight.eq(1).all()
+    assert module.layer_norm(module(torch.ones(2, 3))[0]).shape == (2, 4)
 
 
 @every_configuration

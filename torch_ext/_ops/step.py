@@ -50,10 +50,8 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, *finals: Tensor | None) -> tuple[Tensor | None, ...]:
         (op, count, rest), (saved, input, *tensors) = ctx.call, ctx.saved_tensors
         needs, weights, states = ctx.needs_input_grad[1:], tensors[:count], tensors[count:]
-        grads, args = (
-            [None, *_deeper(finals)],
-            (input.unsqueeze(0), weights, _deeper(states), *rest),
-        )
+        grads = [None, *_deeper(finals)]
+        args: Any = (input.unsqueeze(0), weights, _deeper(states), *rest)
         if autograd.may_differentiate():
             results = autograd.gradients(op, grads, saved, needs, *args)
             return None, *[r if r is None or r.dim() < 3 else r.squeeze(0) for r in results]
@@ -66,7 +64,7 @@ class _Step(torch.autograd.Function):
             *[None if state is None else next(given).squeeze_(0) for state in states],
         )
 
-    jvp = staticmethod(autograd.refuse_forward_mode)
+    jvp = staticmethod(autograd.refuse_forward_mode)  # type: ignore[assignment]
 
 
 # Past Function.apply, whose only work is for torch.func.

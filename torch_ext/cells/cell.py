@@ -89,7 +89,7 @@ class Cell(Operator):
             options["activations"] = encode(layer.activations, len(self.activations), directions)
         if layer.clip is not None:
             options["clip"] = encode_limit(layer.clip, "clip")
-        if layer.layer_norm_eps is not None:
+        if self.layer_norms and layer.layer_norm_eps is not None:
             options["layer_norm_eps"] = checked_eps(layer)
         if layer.zoneout != 0:
             options["zoneout"] = self._zoneout_rates(layer.zoneout)

@@ -14,7 +14,7 @@ from torch_ext.cells.cell import (
     Step,
     clip,
 )
-from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, product
+from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, is_ba, product
 from torch_ext.cells.operator import FORWARD, Call, Weights
 
 
@@ -74,7 +74,7 @@ class Gru(Cell):
     def options_of(self, layer: Any, directions: int) -> dict[str, Any]:
         options = super().options_of(layer, directions)
         if not layer.linear_before_reset:
-            if layer.layer_norm:
+            if is_ba(layer):
                 raise ValueError(
                     "layer_norm='ba' normalises the whole recurrent product, so it needs "
                     "linear_before_reset=True, got False"

@@ -18,10 +18,16 @@ class Layer(torch.nn.Module):
     @functools.cache
     def _defaults(cls) -> dict[str, Any]:
         """Each setting's default, by the constructor of our class and not that of a subclass."""
-        ours = next(each for each in cls.__mro__ if each.__module__.startswith(f"{__package__}."))
-        arguments = inspect.signature(ours).parameters.values()
+        ours = next(
+            each
+            for each in cls.__mro__
+            if each.__module__.startswith(f"{__package__}.") and "__init__" in vars(each)
+        )
+        arguments = inspect.signature(vars(ours)["__init__"]).parameters.values()
         return {
-            each.name: each.default for each in arguments if each.name not in ("device", "dtype")
+            each.name: each.default
+            for each in arguments
+            if each.name not in ("self", "device", "dtype")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -38,10 +38,7 @@ class Recurrent(Layer):
     clip: float | None
     zoneout: float | Sequence[float]
     _layer_names: Sequence[Sequence[str | None]]  # each layer's parameters, by the op's slots
-    # For the modules that lack these settings.
-    proj_size: int = 0
-    layer_norm: bool | str = False
-    layer_norm_eps: float | None = None
+    proj_size: int = 0  # a setting of the LSTM alone
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

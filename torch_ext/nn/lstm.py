@@ -43,6 +43,8 @@ class LSTM(RecurrentStack):
 
     peephole: bool
     coupled: bool
+    layer_norm: bool | str
+    layer_norm_eps: float | None
     proj_bias: bool
     cell_clip: float | None
     proj_clip: float | None
