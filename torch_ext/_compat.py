@@ -41,10 +41,56 @@ _no_autocast = _private("torch._C:_DisableAutocast")
 _is_wrapped = _private("torch._C._functorch:is_functorch_wrapped_tensor")
 _is_batched = _private("torch._C._functorch:is_batchedtensor")
 _unwrapped = _private("torch._C._functorch:get_unwrapped")
+_transforms = _private("torch._C._functorch:get_interpreter_stack")
+_is_jit_tracing = _private("torch._C:_is_tracing")
+_count_modes = _private("torch._C:_len_torch_dispatch_stack")
+_mode_at = _private("torch._C:_get_dispatch_stack_at")
+_has_key = _private("torch._C:_dispatch_tls_is_dispatch_key_included")
+_keys_after = _private("torch._C:_dispatch_keyset_full_after")
+is_legacy_batched = _private("torch._C._functorch:is_legacy_batchedtensor")
+add_legacy_batch_dim = _private("torch:_add_batch_dim")
+remove_legacy_batch_dim = _private("torch:_remove_batch_dim")
+_set_strategy = _private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_Strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+_Action = _private("torch._C._dynamo.eval_frame:_FrameAction")
+unregister = _private("torch.library:Library._destroy")
+init_flat_weights = _private("torch.nn:RNNBase._init_flat_weights")
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def only_grad_and_vmap() -> bool:
+    return all(each.key().name in ("Grad", "Vmap") for each in _transforms())
+
+
+def is_recorded() -> bool:
+    """Whether the ops that run now go into a graph, or run on fake tensors for one."""
+    if count := _count_modes():
+        return _is_jit_tracing() or any(_mode_at(i).is_infra_mode() for i in range(count))
+    return _is_jit_tracing()
+
+
+def in_python_dispatcher() -> bool:
+    return _has_key(torch.DispatchKey.PythonDispatcher)
+
+
+def forget_python_dispatch(op: Any) -> None:
+    """The Python dispatcher does not notice when a kernel is registered or removed."""
+    op._dispatch_cache.clear()
+
+
+def call_backend(op: Any, keys: Any, *args: Any) -> Any:
+    keys = keys & _keys_after(torch.DispatchKey.BackendSelect)
+    if in_python_dispatcher():
+        keys = keys.add(torch.DispatchKey.PythonDispatcher)
+    return op.redispatch(keys, *args)
+
+
+def composite(op: Any, *args: Any) -> Any:
+    """Runs torch's own C++ kernel of an op that is made of other ops."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args)
 
 
 def call_below_autograd(op: Any, keys: Any, *args: Any) -> Any:
@@ -83,6 +129,12 @@ def constant_when_compiled(function: Any) -> Any:
     return function
 
 
+def never_compiled(function: Any) -> Any:
+    """torch.compiler.disable, without that import and without a wrapper's time on each call."""
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    return function
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -98,6 +150,12 @@ def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, it lists a shared module under each name, and can be written."""
     return module._modules
+
+
+def is_compiled(module: Any, model: torch.nn.Module) -> bool:
+    """By its own `compile()`, or by torch.compile(module) somewhere in the model."""
+    wrapped = (getattr(each, "_orig_mod", None) for each in model.modules())
+    return module._compiled_call_impl is not None or any(each is module for each in wrapped)
 
 
 def load_hooks(module: Any) -> list[Any]:

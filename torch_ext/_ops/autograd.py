@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_ext._compat import any_requires_grad, in_forward_mode, transforms_active
+from torch_ext._compat import (
+    any_requires_grad,
+    in_forward_mode,
+    transforms_active,
+)
 from torch_ext._ops.eager import eager_apply
+from torch_ext._ops.vmap import any_legacy_batched, legacy_map
 
 
 class _Call:
@@ -69,7 +74,12 @@ def gradients(
 def _gradients(call: _Call, grads: Any, saved: Tensor, needs: Any, tensors: Any) -> list[Any]:
     request = _Request(call, len(grads), tensors, needs)
     run = _Backward.apply if may_differentiate() else _Backward.forward
-    return _spread(run(request, saved, *grads, *tensors), request.positions, [None] * len(tensors))
+    results: Sequence[Tensor]
+    if any_legacy_batched(grads):
+        results = legacy_map(lambda *own: run(request, saved, *own, *tensors), grads)
+    else:
+        results = run(request, saved, *grads, *tensors)
+    return _spread(results, request.positions, [None] * len(tensors))
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:

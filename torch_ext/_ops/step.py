@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_ext._compat import any_autocast_enabled, transforms_active
 from torch_ext._ops import autograd
 from torch_ext._ops.sequence import OptionalTensors, SequenceOp
+from torch_ext._ops.vmap import any_legacy_batched
 
 
 class StepOp:
@@ -52,7 +53,7 @@ class _Step(torch.autograd.Function):
         needs, weights, states = ctx.needs_input_grad[1:], tensors[:count], tensors[count:]
         grads = [None, *_deeper(finals)]
         args: Any = (input.unsqueeze(0), weights, _deeper(states), *rest)
-        if autograd.may_differentiate():
+        if autograd.may_differentiate() or any_legacy_batched(finals):
             results = autograd.gradients(op, grads, saved, needs, *args)
             return None, *[r if r is None or r.dim() < 3 else r.squeeze(0) for r in results]
         wants_weights = True in needs[1 : 1 + count]

@@ -1,11 +1,12 @@
 """Batching rules for ops that return a list of tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ext import _compat
 from torch_ext.cells.operator import Operator
 
 Rule = Callable[..., tuple[list[Tensor], list[int]]]
@@ -27,6 +28,22 @@ def one_by_one(op: Callable[..., list[Tensor]]) -> Rule:
         return [torch.stack(parts) for parts in zip(*calls, strict=True)], [0] * len(calls[0])
 
     return rule
+
+
+def any_legacy_batched(tensors: Sequence[Tensor | None]) -> bool:
+    return any(tensor is not None and _compat.is_legacy_batched(tensor) for tensor in tensors)
+
+
+def legacy_map(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Any]) -> list[Tensor]:
+    """One call per slice under the older vmap, which `is_grads_batched` uses and has no rules."""
+    dims = [0 if t is not None and _compat.is_legacy_batched(t) else None for t in tensors]
+    plain = [
+        tensor if dim is None else _compat.remove_legacy_batch_dim(tensor, 1, 1, dim)
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
+    calls = [function(*_slice(plain, dims, index)) for index in range(len(plain[dims.index(0)]))]
+    stacked = map(torch.stack, zip(*calls, strict=True))
+    return [_compat.add_legacy_batch_dim(result, 0, 1) for result in stacked]
 
 
 def as_larger_batch(op: Callable[..., list[Tensor]], operator: Operator) -> Rule:
