@@ -1,7 +1,9 @@
-"""torch_ext.convert."""
+"""torch_ext.convert and revert."""
 
 import copy
+import functools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -50,12 +52,12 @@ def test_an_existing_optimizer_keeps_working():
     model, x = Model().double().eval(), random(2, 4, 3)
     models = [model, copy.deepcopy(model)]
     optimizers = [torch.optim.Adam(each.parameters(), 0.1) for each in models]
-    for _ in range(2):
+    for swap in (torch_ext.convert, torch_ext.revert, torch_ext.convert):
         for each, optimizer in zip(models, optimizers, strict=True):
             optimizer.zero_grad()
             loss_of(each(x)).backward()
             optimizer.step()
-        torch_ext.convert(model)
+        swap(model)
     assert_close(*(each.state_dict() for each in models))
 
 
@@ -106,15 +108,148 @@ def test_load_state_dict_hooks_are_given_the_replacement():
     assert seen == [model[0]]
 
 
-def test_a_subclass_is_left_with_a_warning():
-    class Custom(torch.nn.GRU):
+class Custom(torch.nn.GRU):
+    pass
+
+
+def with_wrapped_forward(layer):
+    layer.forward = functools.partial(layer.forward)
+    return layer
+
+
+def compiled_in_place(layer):
+    layer.compile(backend="eager")
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make, reason",
+    [
+        (lambda: Custom(3, 4), "Custom as it is: a subclass"),
+        (lambda: torch.nn.GRU(3, 4, dtype=torch.cfloat), "GRU as it is: .* no complex types"),
+        (lambda: torch.nn.LSTMCell(3, 4, dtype=torch.cfloat), "LSTMCell .* no complex types"),
+        (lambda: with_wrapped_forward(torch.nn.RNN(3, 4)), "forward was replaced"),
+        (lambda: torch.jit.script(torch.nn.GRU(3, 4)), "GRU as it is: it is scripted"),
+        (lambda: compiled_in_place(torch.nn.GRU(3, 4)), "already compiled"),
+        (lambda: torch.compile(torch.nn.GRUCell(3, 4), backend="eager"), "already compiled"),
+        (lambda: torch.nn.GRUCell(3, 4, bias="no"), "bias must be True or False"),
+    ],
+)
+def test_a_layer_that_cannot_be_replaced_is_left_with_a_warning(make, reason):
+    model = torch.nn.ModuleDict({"odd": make(), "plain": torch.nn.GRU(3, 4)})
+    before = list(model["odd"].modules())
+    with pytest.warns(UserWarning, match=f"{reason}.*at 'odd") as caught:
+        torch_ext.convert(model)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert list(model["odd"].modules()) == before and type(model["plain"]) is torch_ext.nn.GRU
+
+
+def test_eval_reaches_a_layer_whose_forward_was_replaced():
+    model, x = Model().double(), random(2, 4, 3)
+    with_wrapped_forward(model.gru)
+    with pytest.warns(UserWarning, match="forward was replaced"):
+        torch_ext.convert(model).eval()
+    assert torch.equal(model(x), model(x))
+
+
+def test_a_forward_that_was_put_back_is_no_obstacle():
+    theirs, x = torch.nn.GRU(3, 4, 2, dropout=0.5).double(), random(2, 4, 3)
+    theirs.forward = theirs.forward
+    ours = torch_ext.convert(theirs).eval()
+    assert ours.forward.__self__ is ours and torch.equal(ours(x)[0], ours(x)[0])
+
+
+def test_warns_only_when_nothing_changed():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = torch_ext.convert(Model())
+    with pytest.warns(UserWarning, match="convert changed nothing: Model has no layer"):
+        assert torch_ext.convert(model) is model
+
+
+PLAIN = [
+    ("LSTM", {"num_layers": 2, "proj_size": 2, "bidirectional": True, "dropout": 0.5}),
+    ("GRU", {"bias": False, "batch_first": True}),
+    ("RNN", {"nonlinearity": "relu"}),
+    ("LSTMCell", {}),
+    ("GRUCell", {"bias": False}),
+    ("RNNCell", {"nonlinearity": "relu"}),
+]
+
+
+@pytest.mark.parametrize("name, options", PLAIN)
+@pytest.mark.parametrize("start", ["converted", "ours"])
+def test_revert_gives_torchs_module_with_the_same_parameters(name, options, start):
+    theirs, x = getattr(torch.nn, name)(3, 4, **options).double().eval(), random(2, 3)
+    if start == "converted":
+        ours = torch_ext.convert(theirs)
+    else:
+        ours = getattr(torch_ext.nn, name)(3, 4, **options).double().eval()
+        ours.load_state_dict(theirs.state_dict())
+    back = torch_ext.revert(ours)
+    assert type(back) is type(theirs) and repr(back) == repr(theirs)
+    assert vars(back).keys() == vars(theirs).keys()
+    assert list(map(id, back.parameters())) == list(map(id, ours.parameters()))
+    assert b"torch_ext" not in pickle.dumps(back)
+    assert_close(with_gradients(back(x), back), with_gradients(theirs(x), theirs), rtol=0, atol=0)
+
+
+def test_revert_keeps_aliases_hooks_and_parametrizations():
+    model, x, seen = torch_ext.convert(Model().double().eval()), random(2, 4, 3), []
+    parametrizations.weight_norm(model.gru, "weight_hh_l0")
+    want = with_gradients(model(x), model)
+    model.gru.register_forward_hook(lambda module, *_: seen.append(module))
+    assert torch_ext.revert(model) is model
+    assert_close(with_gradients(model(x), model), want)
+    assert isinstance(model.gru, torch.nn.GRU) and seen == [model.gru] == [model.alias]
+
+
+# A value other than the default for each setting that torch.nn may lack, with any that it needs.
+UNUSUAL = {
+    "proj_size": {"proj_size": 4},
+    "proj_bias": {"proj_bias": True, "proj_size": 2},
+    "proj_clip": {"proj_clip": 0.5, "proj_size": 2},
+    "layer_norm_eps": {"layer_norm_eps": 0.1, "layer_norm": "ba"},
+    "layer_norm": {"layer_norm": "ba"},
+}
+
+
+@pytest.mark.parametrize("name", [name for name, _ in PLAIN])
+def test_revert_refuses_every_option_that_torch_lacks(name):
+    kind = getattr(torch_ext.nn, name)
+    options = kind.__init__.__kwdefaults__ | ({"proj_size": 0} if name == "LSTM" else {})
+    for option, default in options.items():
+        other = not default if isinstance(default, bool) else 0.5
+        other = ["elu"] * len(kind._cell.activations) if option == "activations" else other
+        layer = kind(3, 4, **UNUSUAL.get(option, {option: other}))
+        model = torch.nn.Sequential(torch_ext.nn.GRU(3, 3), layer)
+        with pytest.raises(ValueError, match=f"cannot revert {name}: .*{option}=.*at '1'"):
+            torch_ext.revert(model)
+        assert type(model[0]) is torch_ext.nn.GRU
+
+
+def test_revert_takes_defaults_that_are_spelled_out():
+    usual = ["sigmoid", torch_ext.Activation("tanh"), "tanh"]
+    ours = torch_ext.nn.LSTM(3, 4, activations=usual, cell_clip=0, zoneout=(0, 0))
+    assert type(torch_ext.revert(ours)) is torch.nn.LSTM
+
+
+def test_revert_refuses_other_layers_of_ours():
+    class Mine(torch_ext.nn.GRU):
         pass
 
-    with pytest.warns(UserWarning, match="left Custom as it is") as caught:
-        assert type(torch_ext.convert(torch.nn.Sequential(Custom(3, 4)))[0]) is Custom
-    assert caught[0].filename == __file__
+    for layer, reason in [
+        (torch_ext.nn.SVDF(3, 4, 2), "SVDF: torch.nn has no such layer"),
+        (torch_ext.freeze(torch_ext.nn.GRU(3, 4)), "FrozenGRU: it is frozen"),
+        (Mine(3, 4), "Mine: a subclass"),
+        (with_wrapped_forward(torch_ext.nn.GRU(3, 4)), "GRU: its forward was replaced"),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot revert {reason}"):
+            torch_ext.revert(layer)
 
 
-def test_needs_a_module():
+@pytest.mark.parametrize("swap", [torch_ext.convert, torch_ext.revert])
+def test_needs_a_module(swap):
     with pytest.raises(TypeError, match="model must be a torch.nn.Module, got list"):
-        torch_ext.convert([torch.nn.GRU(3, 4)])
+        swap([torch.nn.GRU(3, 4)])

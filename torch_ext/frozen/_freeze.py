@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from torch_ext import _compat, nn
-from torch_ext._convert import convert
+from torch_ext._convert import convert_and_count
 from torch_ext.frozen._layer import FrozenLayer, frozen_class
 from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix
 from torch_ext.nn._stack import RecurrentStack
@@ -30,7 +30,7 @@ def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have values to freeze, got parameters on the meta device")
     with torch.inference_mode(False), torch.no_grad():
-        result = convert(_copy(model)).cpu().float().eval().requires_grad_(False)
+        result = convert_and_count(_copy(model))[0].cpu().float().eval().requires_grad_(False)
         result.zero_grad()
         layers = [each for each in result.modules() if isinstance(each, (RecurrentStack, nn.SVDF))]
         for layer in layers:
