@@ -3,11 +3,12 @@
 from torch_ext import interop, nn, nnapi
 from torch_ext._activations import Activation
 from torch_ext._broadcast import broadcast_shape, broadcast_to
-from torch_ext._convert import convert
+from torch_ext._convert import convert, revert
 from torch_ext._gru import GRUOutput, gru
 from torch_ext._lstm import LSTMOutput, LSTMWeights, lstm
 from torch_ext._mask import nested_tensor_from_tensor_mask
 from torch_ext._svdf import SVDFOutput, svdf
+from torch_ext._switch import disable, enable
 from torch_ext._unmask import to_tensor_mask, unmask
 from torch_ext.frozen import freeze
 
@@ -22,6 +23,8 @@ __all__ = [
     "broadcast_shape",
     "broadcast_to",
     "convert",
+    "disable",
+    "enable",
     "freeze",
     "gru",
     "interop",
@@ -29,6 +32,7 @@ __all__ = [
     "nested_tensor_from_tensor_mask",
     "nn",
     "nnapi",
+    "revert",
     "svdf",
     "to_tensor_mask",
     "unmask",

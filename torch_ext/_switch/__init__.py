@@ -1,0 +1,92 @@
+"""`enable` and `disable`: which devices run torch's own recurrent ops on our kernels."""
+
+import threading
+from collections.abc import Iterable
+
+import torch
+
+from torch_ext._ops.library import CUDA_PROBLEM
+from torch_ext._switch import registry
+
+# Where we have been measured ahead of torch's own kernels.
+_DEFAULT_DEVICES = ("cpu",)
+
+Device = str | torch.device
+
+
+class Setting:
+    """In force from the moment it is made. As a context manager, it ends with its block."""
+
+    def __init__(self, devices: frozenset[str]) -> None:
+        self._devices, self._thread, self._scoped = devices, threading.current_thread(), False
+        with _lock:
+            # No block can end between two plain calls, so the earlier is never needed again.
+            if len(_settings) > 1 and all(map(self._is_own_plain_call, _settings[-2:])):
+                del _settings[-2]
+            _settings.append(self)
+            _apply()
+
+    def __enter__(self) -> None:
+        with _lock:
+            if self._scoped:
+                raise RuntimeError("this block is already open: call enable() or disable() again")
+            self._thread, self._scoped = threading.current_thread(), True
+            if self not in _settings:
+                _settings.append(self)
+            _apply()
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            # Another thread's block may have begun since, and may outlast this one.
+            place, self._scoped = _settings.index(self), False
+            _settings[place:] = [s for s in _settings[place:] if not self._is_own_plain_call(s)]
+            _apply()
+
+    def _is_own_plain_call(self, other: "Setting") -> bool:
+        return not other._scoped and other._thread is self._thread
+
+
+_lock = threading.RLock()
+_settings: list[Setting] = []  # the last one is in force
+
+
+def _apply() -> None:
+    registry.cover(_settings[-1]._devices if _settings else frozenset())
+
+
+def enable(devices: Device | Iterable[Device] | None = None) -> Setting:
+    """Runs torch.nn's own RNN, GRU and LSTM, and their cells, on this package's kernels.
+
+    No model is changed, so it reaches subclasses, scripted modules and other libraries. Calls that
+    the kernels do not cover, or would be slower at, still go to torch's. It holds for every thread
+    until `disable()`; `with enable():` puts the previous setting back at the end of the block.
+
+    Args:
+        devices: the device types to cover, of "cpu" and "cuda". None is those on which the kernels
+            have been measured ahead of torch's, which is the CPU alone.
+    """
+    if devices is None:
+        devices = _DEFAULT_DEVICES
+    elif isinstance(devices, str) or not isinstance(devices, Iterable):
+        devices = [devices]
+    names = frozenset(map(_device_type, devices))
+    if "cuda" in names and CUDA_PROBLEM and torch.cuda.is_available():
+        raise RuntimeError(f"devices has 'cuda', but torch_ext's CUDA kernels are {CUDA_PROBLEM}")
+    return Setting(names)
+
+
+def disable() -> Setting:
+    """Gives torch.nn's layers torch's own kernels back, however often `enable` was called.
+
+    `with disable():` does so for one block.
+    """
+    return Setting(frozenset())
+
+
+def _device_type(device: object) -> str:
+    if not isinstance(device, Device):
+        raise TypeError(f"devices must be strings or torch.device, got {type(device).__name__}")
+    if str(device) not in registry.KEYS:
+        kinds = " or ".join(map(repr, registry.KEYS))
+        raise ValueError(f"devices must each be {kinds}, with no index, got {str(device)!r}")
+    return str(device)

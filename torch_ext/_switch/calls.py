@@ -1,0 +1,157 @@
+"""Turns a call of one of torch's recurrent ops into calls of ours, or gives None to decline it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ext import _compat, _ops
+from torch_ext._activations import encode
+from torch_ext._ops.step import StepOp
+from torch_ext._switch.dtypes import autocast_dtypes
+from torch_ext.cells import CELLS
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+class Override(NamedTuple):
+    aten: Any
+    run: Callable[..., Any]  # takes the op's own arguments
+    suits_transforms: bool = True
+
+
+class _Family:
+    """The ops of one name: for dense input, for packed input and for one step."""
+
+    def __init__(self, name: str, cell: str, activation: str | None = None) -> None:
+        self._cell, self._op = CELLS[cell], _ops.BY_NAME[cell]
+        self._step, self._paired = StepOp(self._op), len(self._cell.states) == 2
+        self._options: list[dict[str, Any]] = [{}, {"direction": _ops.BIDIRECTIONAL}]
+        if activation:
+            for directions, options in enumerate(self._options, 1):
+                options["activations"] = encode([activation], 1, directions)
+        layer, step = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_cell")
+        self._dense, self._packed, self._single = layer.input, layer.data, step.default
+
+    def overrides(self) -> list[Override]:
+        return [
+            Override(self._dense, self.dense),
+            Override(self._packed, self.packed),
+            # torch maps a step with a few batched products, and we would loop over the slices.
+            Override(self._single, self.step, suits_transforms=False),
+        ]
+
+    def dense(self, input: Tensor, *rest: Any) -> Any:
+        if not rest[-1]:
+            return self._layers(self._dense, input, {}, *rest[:-1])
+        if input.dim() != 3:
+            return None
+        # Time-major inside, like torch: the output has its strides, and dropout draws its masks.
+        results = self._layers(self._dense, input.transpose(0, 1), {}, *rest[:-1])
+        if results is not None:
+            results[0].transpose_(0, 1)
+        return results
+
+    def packed(self, data: Tensor, batch_sizes: Tensor, *rest: Any) -> Any:
+        if batch_sizes.dtype != torch.int64:
+            return None
+        return self._layers(self._packed, data, {"batch_sizes": batch_sizes}, *rest)
+
+    def step(
+        self, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    ) -> Any:
+        states, weights = hx if self._paired else [hx], [w_ih, w_hh, b_ih, b_hh]
+        if not self._covers(input, states, weights):
+            return None
+        results = self._step(input, weights, states, **self._options[0])
+        if _compat.any_autocast_enabled():
+            results = _cast(results, autocast_dtypes(self._single, input, states, weights))
+        return results and (tuple(results) if self._paired else results[0])
+
+    def _covers(self, input: Tensor, states: Sequence[Tensor], weights: Sequence[Any]) -> bool:
+        """Our op checks the rest. It takes some things that torch refuses, such as no steps."""
+        return (
+            _PLAIN.issuperset(map(type, (input, *states, *weights)))
+            and len(states) == 1 + self._paired
+            and input.numel() > 0
+        )
+
+    def _layers(
+        self,
+        aten: Any,
+        input: Tensor,
+        layout: dict[str, Tensor],
+        hx: Any,
+        params: list[Tensor],
+        has_biases: bool,
+        layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+    ) -> Any:
+        states, directions = hx if self._paired else [hx], 1 + bidirectional
+        if not self._covers(input, states, params):
+            return None
+        named = {**layout, **self._options[bidirectional]}
+        if layers == 1 and has_biases and len(params) == 4 * directions:
+            results = self._op(input, params, states, **named)  # the usual call, kept short
+        else:
+            weights = self._weights(params, states, has_biases, layers, directions)
+            if weights is None:
+                return None
+            results = self._stack(input, weights, states, dropout if train else 0, named)
+        if _compat.any_autocast_enabled():
+            first = params[: len(params) // (layers * directions)]
+            ragged = bool(layout) and len(input) < len(layout["batch_sizes"]) * states[0].shape[1]
+            results = _cast(results, autocast_dtypes(aten, input, states, first, ragged))
+        return results and tuple(results)
+
+    def _weights(
+        self, params: list[Tensor], states: list[Tensor], biased: bool, layers: int, directions: int
+    ) -> list[list[Any]] | None:
+        """Each layer's slots, or None if the counts disagree."""
+        count = layers * directions
+        if layers < 1 or any(state.dim() != 3 or len(state) != count for state in states):
+            return None
+        stems = list(self._cell.stems[: 4 if biased else 2])
+        if states[0].shape[2] != states[-1].shape[2]:
+            stems.append("weight_hr")
+        if len(params) != count * len(stems):
+            return None
+        each = iter(params)
+        return [
+            self._cell.slots([{stem: next(each) for stem in stems} for _ in range(directions)])
+            for _ in range(layers)
+        ]
+
+    def _stack(
+        self,
+        values: Tensor,
+        weights: list[list[Any]],
+        states: list[Tensor],
+        dropout: float,
+        named: dict[str, Any],
+    ) -> Sequence[Tensor]:
+        if len(weights) == 1:
+            return self._op(values, weights[0], states, **named)
+        finals: list[list[Tensor]] = []
+        for own, *initial in zip(weights, *(s.chunk(len(weights)) for s in states), strict=True):
+            if finals and dropout:
+                values = torch.dropout(values, dropout, True)
+            values, *own_finals = self._op(values, own, initial, **named)
+            finals.append(own_finals)
+        return [values, *map(torch.cat, zip(*finals, strict=True))]
+
+
+def _cast(results: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None) -> Any:
+    return dtypes and [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+
+
+_FAMILIES = (
+    _Family("lstm", "lstm"),
+    _Family("gru", "gru"),
+    _Family("rnn_tanh", "rnn"),
+    _Family("rnn_relu", "rnn", "relu"),
+)
+OVERRIDES = [override for family in _FAMILIES for override in family.overrides()]
