@@ -35,6 +35,7 @@ NestedTensor = _private("torch.nested._internal.nested_tensor:NestedTensor")
 jagged_view = _private(
     "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths"
 )
+outside_tracing = _private("torch.utils._python_dispatch:_disable_current_modes")
 _below_autograd = _private("torch._C:_AutoDispatchBelowAutograd")
 _after_autograd = _private("torch._C:_after_autograd_keyset")
 _no_autocast = _private("torch._C:_DisableAutocast")
@@ -121,6 +122,23 @@ def is_readable(tensor: Tensor) -> bool:
             return False
         tensor = _unwrapped(tensor)
     return type(tensor) is Tensor and not tensor.is_meta
+
+
+def parameter_behind(traced: Any) -> Tensor | None:
+    """The parameter that a tensor stands for under torch.export, unless it is an input or changed."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    try:
+        mode = traced.fake_mode
+        if traced._version or any(each.fake is traced for each in mode.shape_env.tracked_fakes):
+            return None
+        converter = mode.fake_tensor_converter
+        for real, number in converter.meta_converter.describer.lookup_tensor.items():
+            if type(real) is torch.nn.Parameter and converter.tensor_memo.get(number) is traced:
+                return None if real.is_meta else real
+    except (AttributeError, TypeError):
+        pass  # The caller then leaves its arithmetic in the graph, which is right too.
+    return None
 
 
 def constant_when_compiled(function: Any) -> Any:

@@ -1,5 +1,6 @@
 """Exports models and runs them in ONNX Runtime. Importing this skips a test without the extra."""
 
+import copy
 from collections import Counter
 
 import pytest
@@ -44,6 +45,20 @@ def assert_same_results(proto, model, inputs, tolerance=1e-5):
     with torch.no_grad():
         expected = model(inputs)
     torch.testing.assert_close(run(proto, inputs), expected, rtol=tolerance, atol=tolerance)
+
+
+def without_values(model):
+    """All that update_onnx must leave alone."""
+    model = copy.deepcopy(model)
+    for tensor in onnx.external_data_helper._get_all_tensors(model):
+        for field in ("raw_data", "float_data", "int32_data"):
+            tensor.ClearField(field)
+    return model
+
+
+def constant_node(name, tensor):
+    value = onnx.numpy_helper.from_array(tensor.numpy())
+    return onnx.helper.make_node("Constant", [], [name], value=value)
 
 
 def op_counts(proto):

@@ -15,6 +15,8 @@ CAPPED = """
 import resource, sys
 from torch_ext import interop
 
+if "load_onnx" in sys.argv:
+    import onnx2pytorch  # The libraries that it maps would count.
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + int(sys.argv[1]) * 2**20,) * 2)
 for loader, path in zip(sys.argv[2::2], sys.argv[3::2]):
@@ -116,3 +118,79 @@ def test_declared_sizes_in_tflite(lite, tmp_path):
     cases.append(("load_tflite", changed("nested", nested), "nest at most 24 deep"))
     check_under_a_cap(cases, 400)
     assert interop.load_tflite(changed("state", huge_state)).layers
+
+
+@pytest.fixture
+def cells():
+    pytest.importorskip("onnx2pytorch")
+    import onnx_cells
+
+    return onnx_cells
+
+
+def test_flipped_bits_in_onnx(cells, tmp_path):
+    from onnx_helpers import constant_node, model_of
+
+    nodes = [
+        constant_node("axis", torch.tensor([0])),
+        cells.make_node("Unsqueeze", ["flat", "axis"], ["W"]),
+        cells.make_node("GRU", ["X", "W", "R"], ["Y"], activations=["Sigmoid", "Relu"], clip=1.0),
+        cells.make_node("Softmax", ["Y"], ["Z"], axis=0),
+    ]
+    model = model_of(nodes, cells.X, {"flat": torch.ones(3, 2), "R": torch.ones(1, 3, 1)}, ["Z"])
+    (path := tmp_path / "model").write_bytes(model.SerializeToString())
+
+    def update(path):
+        interop.update_onnx(path, interop.from_onnx(path), tmp_path / "updated")
+
+    flip_bits(path, [update, interop.load_onnx], 300)
+
+
+def test_declared_sizes_in_onnx(cells, tmp_path):
+    from onnx_helpers import model_of, onnx
+
+    make_node, huge = cells.make_node, torch.tensor([1, 2**20, 2**20])
+
+    def saved(name, nodes, constants, change=lambda model: None):
+        nodes = [*nodes, make_node("GRU", ["X", "W", "W"], ["Y"])]
+        change(model := model_of(nodes, cells.X, constants, ["Y"]))
+        (tmp_path / name).write_bytes(model.SerializeToString())
+        return tmp_path / name
+
+    def huge_shape(model):
+        model.graph.initializer[0].dims[:] = huge.tolist()
+
+    def long_extent(model):
+        onnx.external_data_helper.set_external_data(model.graph.initializer[0], "shape", 0, 2**40)
+
+    def functions(levels, calls):
+        def add(model):
+            for level in range(levels):
+                callee = ("own", f"F{level + 1}") if level + 1 < levels else ("", "Identity")
+                body = [make_node(callee[1], ["a"], ["b"], domain=callee[0])] * calls
+                model.functions.add(
+                    domain="own", name=f"F{level}", input=["a"], output=["b"], node=body
+                )
+
+        return add
+
+    call, one = [make_node("F0", ["one"], ["W"], domain="own")], {"one": torch.ones(1, 1, 1)}
+    limit = "elements, but the limit"
+    makers = {
+        "ConstantOfShape": ["huge"],
+        "Expand": ["one", "huge"],
+        "Tile": ["one", "huge"],
+        "Pad": ["one", "pads"],
+        "Range": ["zero", "far", "step"],
+    }
+    numbers = {"zero": torch.tensor(0.0), "far": torch.tensor(2.0**40), "step": torch.tensor(1.0)}
+    constants = {**one, **numbers, "huge": huge, "pads": huge.repeat(2)}
+    paths = {
+        saved("shape", [], {"W": torch.ones(1)}, huge_shape): limit,
+        saved("extent", [], {"W": torch.ones(1)}, long_extent): "missing or truncated",
+        saved("deep", call, one, functions(25, 1)): "nest at most 24 deep",
+        saved("wide", call, one, functions(20, 4)): "at most 1,000,000 operators",
+        **{saved(op, [make_node(op, x, ["W"])], constants): limit for op, x in makers.items()},
+    }
+    loaders = ("from_onnx", "load_onnx")
+    check_under_a_cap([(each, *case) for case in paths.items() for each in loaders], 400)

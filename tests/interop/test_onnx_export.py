@@ -278,3 +278,25 @@ def test_learned_initial_state():
     proto = export(model, [torch.randn(5, 2, 3)], [[0, 1]])
     for shape in [(9, 3, 3), (1, 1, 3)]:
         assert_same_results(proto, model, [torch.randn(shape)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_weights_are_plain_initializers_and_stored_once(dtype):
+    # Too large for the exporter to fold.
+    layer, x = (
+        torch_ext.nn.LSTM(96, 48, bidirectional=True).to(dtype),
+        torch.randn(3, 2, 96).to(dtype),
+    )
+    model = Wrapped(lambda layer, x: layer(layer(x)[0]), layer)
+    proto = export(model, [x])
+    assert_same_results(proto, model, [x], 1e-5 if dtype == torch.float32 else 2e-3)
+    first, second = (node.input[1:4] for node in proto.graph.node if node.op_type == "LSTM")
+    assert first == second and set(first) <= {tensor.name for tensor in proto.graph.initializer}
+    assert proto.ByteSize() < 1.2 * 4 * sum(each.numel() for each in layer.parameters())
+
+
+def test_parameters_that_are_inputs_stay_inputs():
+    model = Wrapped(lambda _, *inputs: torch_ext.gru(*inputs))
+    shapes = [(3, 2, 4), (1, 12, 4), (1, 12, 4)]
+    proto = export(model, [torch.nn.Parameter(torch.randn(shape)) for shape in shapes])
+    assert_same_results(proto, model, [torch.randn(shape) for shape in shapes])

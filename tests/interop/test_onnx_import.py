@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+from onnx_cells import BATCH, BOTH, CELLS, INPUTS, SIZE, STEPS, X, cell, make_node
 from onnx_helpers import (
     Wrapped,
     assert_same_results,
+    constant_node,
     export,
     graph_of,
     model_of,
@@ -19,33 +21,6 @@ from onnx_helpers import (
 
 import torch_ext
 from torch_ext.interop import from_onnx
-
-make_node = onnx.helper.make_node
-STEPS, BATCH, INPUTS, SIZE = 5, 3, 2, 4
-X = {"X": torch.zeros(STEPS, BATCH, INPUTS)}
-BOTH = {"direction": "bidirectional"}
-
-
-def cell(op_type, optional="B", name="cell", **attributes):
-    """A node with W, R and the `optional` inputs, and random values for all but the lengths."""
-    count = 2 if attributes.get("direction") == "bidirectional" else 1
-    gates, outputs = (3, ["Y", "Y_h"]) if op_type == "GRU" else (4, ["Y", "Y_h", "Y_c"])
-    shapes = {
-        "W": (count, gates * SIZE, INPUTS),
-        "R": (count, gates * SIZE, SIZE),
-        "B": (count, 2 * gates * SIZE),
-        "lengths": None,
-        "h": (count, BATCH, SIZE),
-        "c": (count, BATCH, SIZE),
-        "P": (count, 3 * SIZE),
-    }
-    given = ["W", "R", *optional.split()]
-    inputs = ["X", *(each if each in given else "" for each in shapes)]
-    while not inputs[-1]:
-        inputs.pop()
-    values = {each: torch.randn(shapes[each]) / 2 for each in given if shapes[each]}
-    node = make_node(op_type, inputs, outputs, name, **{"hidden_size": SIZE, **attributes})
-    return node, values
 
 
 @pytest.fixture
@@ -63,42 +38,6 @@ def assert_matches(model, layer):
     torch.testing.assert_close(
         run_like_node(layer, x)[: len(expected)], expected, rtol=1e-5, atol=1e-5
     )
-
-
-CELLS = {
-    "gru_defaults": ("GRU", "", {}),
-    "gru_torch": ("GRU", "B", {"linear_before_reset": 1, **BOTH}),
-    "gru_reverse_clip": ("GRU", "B", {"direction": "reverse", "clip": 0.4}),
-    "gru_parameter_queues": (
-        "GRU",
-        "B",
-        {
-            "activations": ["sigmoid", "LeakyRelu", "HardSigmoid", "ScaledTanh"],
-            "activation_alpha": [0.3, 0.25, 0.9],
-            "activation_beta": [0.4, 0.7],
-            **BOTH,
-        },
-    ),
-    "gru_default_parameters": ("GRU", "B", {"activations": ["HardSigmoid", "Elu"]}),
-    "lstm_defaults": ("LSTM", "", {}),
-    "lstm_peephole_clip": ("LSTM", "B P", {"clip": 0.6, **BOTH}),
-    "lstm_coupled": ("LSTM", "B P", {"input_forget": 1, "direction": "reverse"}),
-    "lstm_coupled_hard": (
-        "LSTM",
-        "B",
-        {"input_forget": 1, "activations": ["HardSigmoid", "Relu", "Softsign"]},
-    ),
-    "lstm_functions": (
-        "LSTM",
-        "B",
-        {
-            "activations": ["Sigmoid", "ThresholdedRelu", "Affine", "Sigmoid", "Softplus", "Tanh"],
-            "activation_alpha": [0.1, 0.8],
-            "activation_beta": [0.2],
-            **BOTH,
-        },
-    ),
-}
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -172,10 +111,6 @@ def test_a_zero_state_does_not_fix_the_batch_size(load):
     layer(torch.randn(STEPS, BATCH + 1, INPUTS))
 
 
-def constant_node(name, tensor):
-    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(tensor.numpy()))
-
-
 def test_subgraph_with_weights_behind_other_nodes(load):
     node, values = cell("GRU")
     weight = values.pop("W")[0]
@@ -209,8 +144,29 @@ def test_node_inside_a_function(load):
     model = single_node_model(call, X, constants)
     model.functions.append(function)
     model.opset_import.append(onnx.helper.make_opsetid("own", 1))
-    (layer,) = load(model).values()
-    assert_matches(model, layer)
+    assert_matches(model, load(model)["cell__1"])
+
+
+@pytest.mark.parametrize(
+    ("outer_default", "given", "clip"), [(None, None, 0.5), (0.25, None, 0.25), (0.25, 2.0, 2.0)]
+)
+def test_a_function_gives_its_attributes_defaults(load, outer_default, given, clip):
+    node, constants = cell("GRU")
+    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("own", 1)]
+
+    def function(name, body, attribute, default):
+        body.attribute.add(name=attribute, ref_attr_name="limit", type=onnx.AttributeProto.FLOAT)
+        own = [[], [onnx.helper.make_attribute("limit", default)]] if default else [["limit"], []]
+        return onnx.helper.make_function("own", name, node.input, node.output, [body], opsets, *own)
+
+    inner, outer = (make_node(name, node.input, node.output, domain="own") for name in "IO")
+    if given:
+        outer.attribute.append(onnx.helper.make_attribute("limit", given))
+    model = single_node_model(outer, X, constants)
+    model.functions.extend(
+        [function("I", node, "clip", 0.5), function("O", inner, "limit", outer_default)]
+    )
+    assert load(model)["cell__2"].clip == clip
 
 
 @pytest.mark.parametrize("opset", [13, 21])
@@ -243,7 +199,6 @@ def test_names_follow_the_graph_and_never_collide(load):
 
 
 def test_our_own_export_comes_back(tmp_path):
-    # Large enough that the exporter leaves the gate reordering in the graph.
     layer = torch_ext.nn.LSTM(64, 48, bidirectional=True, peephole=True, coupled=True).eval()
     torch.onnx.export(layer, (torch.randn(5, 2, 64),), tmp_path / "model.onnx", verbose=False)
     (loaded,) = from_onnx(str(tmp_path / "model.onnx")).values()
@@ -345,6 +300,31 @@ def test_weights_that_are_model_inputs(load):
 def test_no_recurrent_layer(load):
     with pytest.raises(ValueError, match="model.onnx: the model has no recurrent layer"):
         load(single_node_model(make_node("Relu", ["X"], ["Y"]), X, {}))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "end"), [("Tanh", "runs the whole model"), ("Odd", "recognised")]
+)
+def test_load_onnx_is_suggested_if_it_would_work(load, op_type, end):
+    pytest.importorskip("onnx2pytorch")
+    with pytest.raises(ValueError, match=f"unrolled or in a loop .*{end}$"):
+        load(single_node_model(make_node(op_type, ["X"], ["Y"]), X, {}))
+
+
+@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+def test_external_data_stays_in_the_folder(tmp_path, way):
+    node, constants = cell("GRU", "")
+    model, folder = single_node_model(node, X, constants), tmp_path / "model"
+    folder.mkdir()
+    tensor = model.graph.initializer[0]
+    (tmp_path / "outside").write_bytes(tensor.raw_data)
+    (folder / "link").symlink_to(tmp_path / "outside")
+    location = {"parent": "../outside", "absolute": str(tmp_path / "outside"), "link": "link"}[way]
+    onnx.external_data_helper.set_external_data(tensor, location)
+    tensor.ClearField("raw_data")
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="external data must lie in the model's folder"):
+        from_onnx(folder / "model.onnx")
 
 
 def test_bad_files(tmp_path):

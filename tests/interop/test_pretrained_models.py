@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from torch_ext.interop import from_onnx, from_tflite, load_tflite, to_tflite
+from torch_ext.interop import from_onnx, from_tflite, load_onnx, load_tflite, to_tflite, update_onnx
 from torch_ext.nn import LSTM, SVDF
 
 FOLDER = os.environ.get("TORCH_EXT_MODELS")
@@ -64,6 +65,28 @@ def test_onnx(path):
     tuned = Wrapped(call, torch.nn.ModuleList(layers.values()))
     proto, xs = export(tuned, inputs(5, 2), [[0, 1]] * len(layers)), inputs(20, 3)
     assert_close(run(proto, xs), tuned(xs))
+
+
+@each_file(".onnx")
+def test_whole_onnx(path, tmp_path):
+    pytest.importorskip("onnx2pytorch")
+    from onnx_helpers import onnx, run, without_values
+
+    model, original = load_onnx(path), onnx.load(path)
+    assert len(model.layers) == sum(n.op_type in ("GRU", "LSTM") for n in original.graph.node)
+    inputs = [torch.rand([size or 3 for size in each.shape]) for each in model.inputs]
+    before = run(original, inputs)
+    assert_close(tree_leaves(model(*inputs)), before)
+
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    sum(output.square().mean() for output in tree_leaves(model(*inputs))).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    optimizer.step()
+    update_onnx(path, model, tmp_path / "tuned.onnx")
+    tuned = onnx.load(tmp_path / "tuned.onnx")
+    assert_close(run(tuned, inputs), tree_leaves(model(*inputs)))
+    assert not run(tuned, inputs)[0].allclose(before[0], atol=1e-4)
+    assert without_values(tuned) == without_values(original)
 
 
 @each_file(".tflite")

@@ -15,8 +15,9 @@ from tflite_helpers import (
 )
 from torch import nn
 
+from torch_ext import freeze
 from torch_ext.interop import load_tflite, to_tflite
-from torch_ext.nn import LSTM, SVDF
+from torch_ext.nn import LSTM, RNN, SVDF
 
 STEPS, INPUTS = 12, 6
 
@@ -210,6 +211,26 @@ def test_an_lstm_option_is_refused_by_name(path, option, options):
     assert not path.exists()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zoneout": 0.1},
+        {"zoneout": (0, 0.1)},
+        {"layer_norm": "ba"},
+        {"layer_norm_eps": 1e-5, "layer_norm": True},
+    ],
+    ids=str,
+)
+def test_a_training_option_that_acts_in_eval_mode_is_refused(path, options):
+    with pytest.raises(ValueError, match=f"layer '0': {next(iter(options))} must be .* got"):
+        to_tflite(LSTM(INPUTS, 4, **options), path)
+
+
+def test_training_options_that_change_nothing(path):
+    options = {"recurrent_dropout": 0.5, "zoneout": (0, 0), "layer_norm_eps": 1e-8}
+    check([LSTM(INPUTS, 8, layer_norm=True, **options)], path, litert, "litert", None)
+
+
 def test_an_option_that_the_writers_do_not_know_is_refused(path, monkeypatch):
     defaults, layer = {**LSTM._defaults(), "novelty": 0}, LSTM(INPUTS, 4)
     monkeypatch.setattr(LSTM, "_defaults", lambda self: defaults)
@@ -227,6 +248,8 @@ def test_an_option_that_the_writers_do_not_know_is_refused(path, monkeypatch):
         (lambda: nn.Hardtanh(-2, 2), {}, ValueError, r"got \[-2, 2\]"),
         (lambda: nn.BatchNorm1d(8, track_running_stats=False), {}, ValueError, "track_running"),
         (lambda: nn.BatchNorm1d(7), {}, ValueError, "it takes 7 .* gives 8"),
+        (lambda: RNN(8, 8), {}, TypeError, "RNN as layer '1'"),
+        (lambda: freeze(LSTM(8, 8)), {}, TypeError, "Frozen.* as layer '1'"),
         (lambda: nn.LayerNorm(8), {}, TypeError, "LayerNorm as layer '1'"),
         (list, {"target": "tiny"}, ValueError, "target must be .* got 'tiny'"),
         (list, {"quantize": torch.int8}, ValueError, "quantize must be None or 'int8'"),

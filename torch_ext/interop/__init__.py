@@ -1,4 +1,4 @@
-"""Moves recurrent layers in and out of ONNX and LiteRT files.
+"""Moves models and recurrent layers in and out of ONNX and LiteRT files.
 
 Writing ONNX needs nothing from here: call `torch.onnx.export`.
 """
@@ -9,10 +9,11 @@ from os import PathLike
 from pathlib import Path
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ModuleDict
 
 from torch_ext.interop import onnx  # noqa: F401, it gives the ops their ONNX writers
 from torch_ext.interop._files import reading
+from torch_ext.interop._network import Network
 from torch_ext.interop.litert._model import TFLiteModel
 from torch_ext.interop.litert._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
 from torch_ext.nn import LSTM, SVDF
@@ -21,10 +22,12 @@ from torch_ext.nn._stack import RecurrentStack
 __all__ = [
     "from_onnx",
     "from_tflite",
+    "load_onnx",
     "load_tflite",
     "svdf_state_from_tflite",
     "svdf_state_to_tflite",
     "to_tflite",
+    "update_onnx",
 ]
 
 
@@ -35,8 +38,41 @@ def from_onnx(path: str | PathLike[str]) -> dict[str, RecurrentStack]:
     a buffer of that name, which the module uses when a call gives none.
     """
     with _needs_extra("onnx"):
-        from torch_ext.interop.onnx import _import
-    return _import.read_layers(Path(path))
+        from torch_ext.interop.onnx import _file, _import
+    with reading(Path(path)) as data:
+        return _import.read_layers(_file.File(data, Path(path).parent))
+
+
+def load_onnx(path: str | PathLike[str]) -> Network:
+    """Loads a whole ONNX file as one trainable module, with its recurrent nodes on our kernels."""
+    with _needs_extra("finetune"):
+        from torch_ext.interop.onnx import _file, _load
+    with reading(Path(path)) as data:
+        return _load.read_model(_file.File(data, Path(path).parent))
+
+
+def update_onnx(
+    source: str | PathLike[str],
+    trained: Network | Mapping[str, Module],
+    destination: str | PathLike[str],
+) -> None:
+    """Writes a copy of `source` that has the trained weights, and differs in nothing else.
+
+    Args:
+        trained: the module that `load_onnx` made of `source`, or any of the layers that `from_onnx`
+            did, under their keys.
+        destination: may be `source`. External data goes beside it, with ".data" after its name.
+    """
+    with _needs_extra("onnx"):
+        from torch_ext.interop.onnx import _file, _update
+    if not isinstance(trained, (Network, Mapping, ModuleDict)):
+        raise TypeError(
+            f"trained must be load_onnx's module or from_onnx's dict, got {type(trained).__name__}"
+        )
+    with reading(Path(source)) as data:
+        file = _file.File(data, Path(source).parent)
+        changes = _update.changes(file, trained if isinstance(trained, Network) else {**trained})
+    _update.write(data, file, changes, Path(source), Path(destination))
 
 
 def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:

@@ -69,7 +69,8 @@ class Network(torch.nn.Module):
         self.weights = torch.nn.ParameterDict()
         self.constants = torch.nn.Module()
         self._main = Body((), (), ())
-        self._members: dict[Hashable, tuple[str, str]] = {}
+        self._fingerprint = ""  # of an ONNX file's graph
+        self._members: dict[Any, tuple[str, str]] = {}
 
     def forward(self, *inputs: Tensor) -> Any:
         return self._run(self._values(), inputs)

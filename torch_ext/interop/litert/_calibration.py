@@ -82,15 +82,8 @@ def _function(op: Operator) -> Callable[..., dict[Slot, Tensor]]:
         return {op.output: layer(x)[0], op.input(4): x @ weights_feature.T}
 
     def lstm(x: Tensor, *_: Any) -> dict[Slot, Tensor]:
-        state, outputs, cells = None, [], []
-        for frame in x.split(1):
-            output, state = layer(frame, state)
-            outputs.append(output)
-            cells.append(state[1])
-        return {
-            op.output: torch.cat(outputs),
-            op.input(UNIDIRECTIONAL[0].states[1]): torch.cat(cells),
-        }
+        output, _, cells = layer(x, return_cells=True)
+        return {op.output: output, op.input(UNIDIRECTIONAL[0].states[1]): cells}
 
     def ordinary(x: Tensor, *others: Tensor) -> dict[Slot, Tensor]:
         if op.kind in ("RESHAPE", "REVERSE_V2"):

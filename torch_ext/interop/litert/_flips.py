@@ -2,6 +2,7 @@
 
 import warnings
 
+from torch_ext.interop._layers import caller_level
 from torch_ext.interop.litert._file import Operator
 
 _FLIP = "REVERSE_V2"
@@ -39,7 +40,7 @@ class Flips:
                     warnings.warn(
                         f"the file flips the {side} of {name!r}, and no module does: flip it "
                         "yourself, or run the whole file with load_tflite",
-                        stacklevel=4,
+                        stacklevel=caller_level(),
                     )
 
 

@@ -7,6 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from torch_ext.interop._layers import (
+    caller_level,
     check_shape,
     first_layer_weights,
     located,
@@ -91,7 +92,7 @@ def _lstm(op: Operator, reverse: bool) -> LSTM:
         warnings.warn(
             "an LSTM with no activation gives o * c here, as specified; LiteRT's own kernel "
             "puts the candidate in place of c",
-            stacklevel=5,
+            stacklevel=caller_level(),
         )
     coupled = not op.has(operands[0].weights["weight_ih"][0])
     projects = "weight_hr" in weights

@@ -48,13 +48,17 @@ def lstm(graph: Graph, stage: Stage, x: int) -> int:
 def _check(layer: LSTM) -> None:
     if layer.clip is not None:
         raise ValueError(f"clip must be None, as TFLite cannot clip the gates; got {layer.clip}")
+    if torch.tensor(layer.zoneout).any():
+        raise ValueError(f"zoneout must be 0, as TFLite cannot blend states; got {layer.zoneout}")
     if layer.layer_norm not in (False, True):
         raise ValueError(
             f"layer_norm must be False or True, as TFLite normalises each gate on its own; got "
             f"{layer.layer_norm!r}"
         )
-    if (eps := getattr(layer, "layer_norm_eps", None)) not in (None, NNAPI_EPS):
-        raise ValueError(f"layer_norm_eps must be TFLite's, {NNAPI_EPS}; got {eps}")
+    if layer.layer_norm_eps not in (None, NNAPI_EPS):
+        raise ValueError(
+            f"layer_norm_eps must be TFLite's, {NNAPI_EPS}; got {layer.layer_norm_eps}"
+        )
     if stored(layer):
         raise ValueError(
             f"TFLite runs whole sequences from a zero state, but the layer has the buffers "

@@ -26,7 +26,7 @@ _KNOWN_OPTIONS = {
     *_TORCH_OPTIONS,
     *("units", "memory_size", "rank", "activation", "proj_size", "reverse", "peephole", "coupled"),
     *("layer_norm", "layer_norm_eps", "proj_bias", "activations", "clip", "cell_clip", "proj_clip"),
-    *("dropout", "recurrent_dropout"),
+    *("dropout", "recurrent_dropout", "zoneout"),
 }
 
 

@@ -1,8 +1,15 @@
 """How ONNX's recurrent nodes order their gates and name their activations."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torch_ext.cells.cell import COMMON_WEIGHTS, Cell
+from torch_ext.cells.operator import Weights
+
+QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"  # Its W and R are transposed codes.
 DIRECTIONS = ("forward", "reverse", "bidirectional")  # by the ops' direction code
 
 # Ours by ONNX's name, with how many of alpha and beta each takes from the attributes' queues.
@@ -31,6 +38,23 @@ def reorder(tensor: Tensor, source: str, target: str) -> Tensor:
     blocks = {gate: tensor[i * size : (i + 1) * size] for i, gate in enumerate(source)}
     twin = {"i": "f", "f": "i"}
     return torch.cat([blocks[gate] if gate in blocks else -blocks[twin[gate]] for gate in target])
+
+
+def node_weights(cell: Cell, gates: str, directions: Sequence[Weights]) -> list[Any]:
+    """W, R, B, and P if there is one."""
+    orders = gates, cell.onnx.gates
+
+    # ONNX does not say which of two coupled gates is read, so `reorder` writes both.
+    def stacked(stem: str, source: str, target: str) -> Tensor | None:
+        if directions[0][stem] is None:
+            return None
+        return torch.stack([reorder(own[stem], source, target) for own in directions])
+
+    w, r, *biases = (stacked(weight.stem, *orders) for weight in COMMON_WEIGHTS)
+    given = [bias for bias in biases if bias is not None]
+    filled = given and [torch.zeros_like(given[0]) if bias is None else bias for bias in biases]
+    p = stacked(cell.onnx.peephole, *map(without_candidate, orders)) if cell.onnx.peephole else None
+    return [w, r, torch.cat(filled, 1) if filled else None, *([] if p is None else [p])]
 
 
 def without_candidate(gates: str) -> str:

@@ -24,10 +24,9 @@ def write(operator: Operator, call: Call) -> list[Tensor]:
         raise
     if not isinstance(operator, Cell):
         return getattr(reference, operator.name)(*call)
-    wide = widened(call)
-    if not fits_node(operator, wide):
+    if not fits_node(operator, widened(call)):
         return recur(operator, call, scan_loop)
-    return [result.to(call.input.dtype) for result in node(operator, wide)]
+    return [result.to(call.input.dtype) for result in node(operator, call)]
 
 
 def _check_dense(call: Call) -> None:

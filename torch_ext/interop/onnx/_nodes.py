@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from torch_ext import _compat
 from torch_ext._activations import unpack
 from torch_ext.cells.cell import COMMON_WEIGHTS, Cell
 from torch_ext.cells.operator import Call
@@ -13,10 +15,11 @@ from torch_ext.interop.onnx._conventions import (
     DIRECTIONS,
     PARAMETER_QUEUES,
     negation_complements,
-    reorder,
-    without_candidate,
+    node_weights,
 )
+from torch_ext.reference.sequences import widened
 
+_CONSTANTS = WeakTensorKeyDictionary()  # for as long as one export lasts
 _ONNX_NAMES = {ours: (name, count) for name, (ours, count) in ACTIVATIONS.items()}
 _NO_NODE_HAS = ("reset", "dropout_mask", "zoneout_mask", "zoneout")
 
@@ -39,13 +42,14 @@ def fits_node(cell: Cell, call: Call) -> bool:
 
 
 def node(cell: Cell, call: Call) -> list[Tensor]:
+    w, r, b, *peepholes = _weights(cell, call)
+    call = widened(call)
     x, states = call.input, call.states[: len(cell.states)]
     lengths = None if call.lengths is None else call.lengths.to(x.device)
     if call.batch_first:
         x = x.transpose(0, 1)  # ONNX Runtime refuses layout = 1.
     steps, batch = x.shape[:2]
     count, size = cell.direction_count(call), cell.sizes(call).cells
-    w, r, b, *peepholes = _weights(cell, call)
     shapes = [(steps, count, batch, size), *[(count, batch, size)] * len(states)]
     y, *finals = torch.onnx.ops.symbolic_multi_out(
         cell.onnx.op_type,
@@ -65,20 +69,22 @@ def node(cell: Cell, call: Call) -> list[Tensor]:
 
 
 def _weights(cell: Cell, call: Call) -> list[Any]:
-    """W, R, B, and P if there is one."""
-    directions, orders = cell.directions(call), (cell.gates(call), cell.onnx.gates)
+    """As plain constants where they are parameters, since other tools look for no other kind.
 
-    # ONNX does not say which of two coupled gates is read, so `reorder` writes both.
-    def stacked(stem: str, source: str, target: str) -> Tensor | None:
-        if directions[0][stem] is None:
-            return None
-        return torch.stack([reorder(own[stem], source, target) for own in directions])
-
-    w, r, *biases = (stacked(weight.stem, *orders) for weight in COMMON_WEIGHTS)
-    given = [bias for bias in biases if bias is not None]
-    filled = given and [torch.zeros_like(given[0]) if bias is None else bias for bias in biases]
-    p = stacked(cell.onnx.peephole, *map(without_candidate, orders)) if cell.onnx.peephole else None
-    return [w, r, torch.cat(filled, 1) if filled else None, *([] if p is None else [p])]
+    Left to the exporter, the reordering of the gates stays in the file for all but small layers.
+    """
+    real = [None if w is None else _compat.parameter_behind(w) for w in call.weights]
+    if any(w is not None and own is None for w, own in zip(call.weights, real, strict=True)):
+        return node_weights(cell, cell.gates(call), cell.directions(widened(call)))
+    # A layer that is called twice must not be stored twice.
+    made = _CONSTANTS.setdefault(call.weights[0], {})
+    key = (cell.gates(call), *map(id, real))
+    if key not in made:
+        with _compat.outside_tracing(), torch.no_grad():
+            weights = [None if w is None else w.detach().float() for w in real]
+            directions = cell.directions(call._replace(weights=weights))
+            made[key] = node_weights(cell, cell.gates(call), directions)
+    return made[key]
 
 
 def _functions(call: Call) -> list[tuple[str, float, float]]:

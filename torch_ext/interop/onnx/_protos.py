@@ -1,0 +1,51 @@
+"""Walks ONNX's messages, and moves tensors between them and PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from onnx import helper
+from torch import Tensor
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def kind(node: Any) -> str:
+    """The operator's name, after its domain unless that is the standard one."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
+
+
+def subgraphs(node: Any) -> dict[str, Any]:
+    return {each.name: each.g for each in node.attribute if each.HasField("g")}
+
+
+def nodes_in(graph: Any) -> Iterator[Any]:
+    """In graph order, with those of its subgraphs."""
+    for node in graph.node:
+        yield node
+        for subgraph in subgraphs(node).values():
+            yield from nodes_in(subgraph)
+
+
+def tensors_in(model: Any) -> Iterator[Any]:
+    """Every stored tensor, in an order that depends only on the model's structure."""
+    yield from model.graph.initializer
+    for owner in (model.graph, *model.functions):
+        defaults = getattr(owner, "attribute_proto", ())
+        for attribute in (*defaults, *(a for node in nodes_in(owner) for a in node.attribute)):
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from (*attribute.tensors, *attribute.g.initializer)
+
+
+def to_torch(array: Any) -> Tensor:
+    if array.dtype.name == "bfloat16":  # which torch does not take from NumPy
+        return torch.tensor(array.astype("float32"), dtype=torch.bfloat16)
+    if array.dtype.kind not in "biuf" or array.dtype.isbuiltin != 1:
+        raise ValueError(f"a tensor must have a type that PyTorch computes with, got {array.dtype}")
+    return torch.from_numpy(array.copy())
