@@ -8,7 +8,7 @@ WIDTH = 24
 def show_progress(title: str, step: int, steps: int, loss: float) -> None:
     """Redraws one line on a terminal; a log gets only the finished line."""
     bar = "#" * (WIDTH * step // steps)
-    line = f"{title} [{bar:{WIDTH}}] {step}/{steps}  loss {loss:.4f}"
+    line = f"{title} [{bar:{WIDTH}}] {step}/{steps}  loss {loss:<9.4g}"
     if step == steps:
         print(line, flush=True)
     elif sys.stdout.isatty():

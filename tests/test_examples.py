@@ -10,6 +10,7 @@ import sys
 from copy import deepcopy
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
@@ -181,3 +182,62 @@ def test_keyword_spotter_refuses_a_folder_as_its_output(spotter, tones, capsys):
     with pytest.raises(SystemExit):
         spotter.main([str(tones), "--tflite", str(tones)])
     assert "--tflite must name a file" in capsys.readouterr().err
+
+
+@pytest.fixture
+def finetune(load, tmp_path):
+    """Runs the example on a streaming GRU."""
+    pytest.importorskip("onnx2pytorch")
+    pytest.importorskip("onnxruntime")
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        cell (float[1, 1, 2] x, float[1, 1, 3] h) => (float[1, 1, 1, 3] y, float[1, 1, 3] next) {
+            y, next = GRU <hidden_size = 3> (x, W, R, , , h)
+        }""")
+    for name, width in (("W", 2), ("R", 3)):
+        weight = torch.randn(1, 9, width).numpy()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, tmp_path / "model.onnx")
+
+    def run(*flags, **arrays):
+        if arrays:
+            numpy.savez(tmp_path / "data.npz", **arrays)
+            flags = (*flags, "--data", tmp_path / "data.npz")
+        arguments = [tmp_path / "model.onnx", tmp_path / "tuned.onnx", "--carry", "next", "h"]
+        load("finetune_onnx").main([str(each) for each in (*arguments, *flags)])
+
+    return run
+
+
+FRAMES, TARGETS = numpy.ones((20, 1, 1, 2)), numpy.full((20, 1, 1, 1, 3), 0.25)
+
+
+def test_finetune_learns_and_writes_what_it_learned(finetune, capsys, device):
+    finetune("--rate", 0.05, "--epochs", 30, "--device", device, x=FRAMES, y=TARGETS)
+    printed = capsys.readouterr().out
+    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
+    assert after < before / 10
+    assert float(re.search(r"in ONNX Runtime: (\S+)", printed)[1]) < 1e-5
+
+
+def test_finetune_makes_up_data(finetune, tmp_path):
+    finetune("--epochs", 1)
+    assert (tmp_path / "tuned.onnx").read_bytes() != (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "arrays", "cause"),
+    [
+        ([], {"x": FRAMES}, "some of the outputs"),
+        ([], {"x": FRAMES, "y": TARGETS[1:]}, "as many calls"),
+        ([], {"x": FRAMES, "y": TARGETS[:, 0]}, "must have the output's shape"),
+        ([], {"x": FRAMES[:, 0], "y": TARGETS}, "input 'x' must have 3 dims"),
+        ([], {"x": FRAMES * math.inf, "y": TARGETS}, "must be finite"),
+        (["--data", __file__], {}, "from numpy.savez"),
+        (["--carry", "h", "next"], {}, "--carry must name"),
+    ],
+)
+def test_finetune_refuses_with_the_cause(finetune, flags, arrays, cause):
+    with pytest.raises(SystemExit, match=cause):
+        finetune(*flags, **arrays)
