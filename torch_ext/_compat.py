@@ -125,7 +125,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def parameter_behind(traced: Any) -> Tensor | None:
-    """The parameter that a tensor stands for under torch.export, unless it is an input or changed."""
+    """The parameter that an exported tensor stands for, unless it is an input or was changed."""
     if torch.compiler.is_dynamo_compiling():
         return None
     try:
