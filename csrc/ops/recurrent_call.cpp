@@ -42,6 +42,7 @@ Setup RecurrentCall<T>::setup(int direction) const {
 template <class T>
 void RecurrentCall<T>::take_weights(int direction, const Setup& setup) {
   if (direction == 0) recurrence.plan = setup.plan;
+  if (call_.arguments.one_step) recurrence.plan.outputs = 0;
   for (const auto& [slot, name] : setup.declared) {
     const Sizes sizes = *call_.weight_sizes(slot);
     recurrence.weights[direction][slot] = call_.weight(
@@ -75,7 +76,8 @@ const double* RecurrentCall<T>::take_zoneout(
 
 template <class T>
 typename RecurrentCall<T>::StateShape RecurrentCall<T>::state_shape(int part) const {
-  return {{recurrence.directions, recurrence.batch.size, recurrence.plan.states[part].width}};
+  return {{recurrence.directions, recurrence.batch.size, recurrence.plan.states[part].width},
+          call_.arguments.one_step};
 }
 
 template <class T>
@@ -109,8 +111,10 @@ template <class T>
 RecurrentForward RecurrentCall<T>::forward() {
   RecurrentForward io;
   take_sequences(io);
-  const Steps<char> output = call_.sequence_result(output_width(0), call_.stored());
-  if (recurrence.plan.outputs > 0) io.outputs[0] = output;
+  if (!call_.arguments.one_step) {
+    const Steps<char> output = call_.sequence_result(output_width(0), call_.stored());
+    if (recurrence.plan.outputs > 0) io.outputs[0] = output;
+  }
   for (int part = 0; part < outline_.states; ++part) {
     io.final.part[part] = call_.result<void>(state_shape(part), call_.stored());
   }
@@ -125,7 +129,8 @@ RecurrentBackward<T> RecurrentCall<T>::backward() {
   RecurrentForward unused;  // the records hold the states, but these must still be checked
   take_sequences(unused);
   const int parts = outline_.states, outputs = recurrence.plan.outputs;
-  const OptionalTensors& grads = call_.checked_grads(parts + greater(1, outputs));
+  const int first_state = !call_.arguments.one_step;
+  const OptionalTensors& grads = call_.checked_grads(parts + greater(first_state, outputs));
   const OptionalTensors &weights = call_.arguments.weights, &states = call_.arguments.states;
 
   RecurrentBackward<T> io;
@@ -133,7 +138,7 @@ RecurrentBackward<T> RecurrentCall<T>::backward() {
     io.d_outputs[part] = call_.output_gradient(grads[part ? parts + part : 0], output_width(part));
   }
   for (int part = 0; part < parts; ++part) {
-    io.d_final.part[part] = state(grads[1 + part], "a state's gradient", part);
+    io.d_final.part[part] = state(grads[first_state + part], "a state's gradient", part);
   }
   if (call_.backward->wants_input) {
     io.d_input = typed<T>(call_.sequence_result(call_.input_size(), call_.arithmetic()));

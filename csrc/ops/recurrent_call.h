@@ -37,7 +37,8 @@ class RecurrentCall {
  private:
   struct StateShape {
     int64_t sizes[3];
-    operator Shape() const { return {sizes, 3}; }
+    size_t first;
+    operator Shape() const { return {sizes + first, 3 - first}; }
   };
 
   StateShape state_shape(int part) const;

@@ -16,7 +16,9 @@ SequenceCall::SequenceCall(const SequenceArguments& arguments, bool saves,
       stored_(arithmetic_) {
   kept_.reserve(arguments.weights.size() + 8);
   results_.reserve(4);
-  if (arguments.batch_sizes) {
+  if (arguments.one_step) {
+    describe_step();
+  } else if (arguments.batch_sizes) {
     describe_packed();
   } else if (arguments.offsets) {
     describe_jagged();
@@ -27,6 +29,13 @@ SequenceCall::SequenceCall(const SequenceArguments& arguments, bool saves,
   input_size_ = arguments.input.sizes().back();
   TE_CHECK(input_size_ <= kMaxWidth, "input may have at most ", kMaxWidth, " features, got ",
            input_size_);
+}
+
+void SequenceCall::describe_step() {
+  const Shape shape = arguments.input.sizes();
+  TE_CHECK(shape.size() == 2, "input must have shape [batch, features], got ", describe(shape));
+  batch_.steps = 1;
+  batch_.size = batch_.rows = shape[0];
 }
 
 void SequenceCall::describe_dense() {
@@ -182,6 +191,7 @@ Steps<Byte> SequenceCall::steps_of(const Tensor& tensor) {
   Byte* data = const_cast<Byte*>(read<Byte>(rows));
   const Shape strides = rows.strides();
   const int64_t bytes = rows.element_size();
+  if (arguments.one_step) return {data, strides[0] * bytes, batch_.size * strides[0] * bytes};
   if (!batch_.dense()) return {data, strides[0] * bytes, strides[0] * bytes};
   return {data, strides[!arguments.batch_first] * bytes, strides[arguments.batch_first] * bytes};
 }

@@ -16,6 +16,7 @@ struct SequenceArguments {
   const OptionalTensors &weights, &states;
   const OptionalTensor &lengths, &offsets, &batch_sizes, &reset;
   bool batch_first;
+  bool one_step = false;  // the tensors lack the dims for time and direction, and no output is made
 };
 
 struct BackwardArguments {
@@ -102,6 +103,7 @@ class SequenceCall {
   };
 
   SequenceShape sequence_shape(int64_t width) const;
+  void describe_step();
   void describe_dense();
   void describe_jagged();
   void describe_packed();

@@ -1,12 +1,14 @@
 """The modules for one step, against torch.nn's and against our modules for sequences."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from layers import FEATURES, floats, loss_of, make_layer, random, with_gradients
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext
 from torch_ext.cells import CELLS
@@ -85,3 +87,27 @@ def test_convert_swaps_it(name):
     ours = torch_ext.convert(theirs)
     assert type(ours) is getattr(torch_ext.nn, name) and ours.weight_hh is theirs.weight_hh
     assert_close(decode(ours, x), decode(theirs, x))
+
+
+@every_cell
+@pytest.mark.parametrize("device_type", ["cpu", "meta"])
+def test_flops_and_meta_tensors(name, device_type):
+    x, counts = random(2, 4, 3).to(device_type), []
+    for cell in make_pair(name, device_type):
+        with FlopCounterMode(display=False) as counter:
+            shapes = [t.shape for t in with_gradients(decode(cell, x, cell(x[0])), x, cell)]
+        counts.append((shapes, counter.get_total_flops()))
+    (ours, our_flops), (theirs, their_flops) = counts
+    assert ours == theirs
+    # torch.nn has no gradient to form for the first, zero state.
+    assert our_flops == their_flops + 2 * 4 * cell.weight_hh.numel()
+
+
+@every_cell
+def test_mapped_gradients_of_an_eager_step(name):
+    x, jacobians = random(2, 3), []
+    for cell in make_pair(name):
+        h = floats(cell(x))[0]
+        pull = partial(torch.autograd.grad, h, x, retain_graph=True)
+        jacobians.append(torch.func.vmap(pull)(torch.eye(10, dtype=h.dtype).view(10, 2, 5)))
+    assert_close(*jacobians)

@@ -67,8 +67,8 @@ def from_the_papers(layer, x, hx, reset, reset_state, masks):
     rates = layer.zoneout if isinstance(layer.zoneout, tuple) else [layer.zoneout] * len(state)
 
     def norm(v, gain, bias):
-        if layer.layer_norm != "ba":
-            return v if bias not in p else v + p[bias]
+        if gain not in p:
+            return v + p.get(bias, 0)
         return F.layer_norm(v, v.shape[-1:], p[gain], p[bias], layer.layer_norm_eps or 1e-5)
 
     history = []

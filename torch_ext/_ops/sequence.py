@@ -21,12 +21,30 @@ from torch_ext.cells.operator import TENSORS, Operator
 OptionalTensors = Sequence[Tensor | None]
 
 
+class Positional:
+    """Moves an op's arguments after the states between their names and their places."""
+
+    def __init__(self, operator: Operator, names: Sequence[str]) -> None:
+        self._defaults = tuple(getattr(operator.Call(), name) for name in names)
+        self._places = {name: place for place, name in enumerate(names)}
+
+    def __call__(self, named: Mapping[str, Any]) -> list[Any]:
+        """As far as the last one that is named."""
+        rest, count = list(self._defaults), 0
+        for name, value in named.items():
+            place = self._places[name]
+            rest[place] = value
+            count = place + 1 if place >= count else count
+        return rest[:count]
+
+    def named(self, rest: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._places, rest, strict=False))
+
+
 class SequenceOp:
     def __init__(self, operator: Operator, reference: Callable[..., list[Tensor]]) -> None:
         self.operator, self.reference, name = operator, reference, operator.name
-        self._names = operator.Call._fields[len(TENSORS) :]
-        self._defaults = tuple(operator.Call()[len(TENSORS) :])
-        self._places = {name: place for place, name in enumerate(self._names)}
+        self.positional = Positional(operator, operator.Call._fields[len(TENSORS) :])
 
         def forward(rule: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *args: rule(operator, operator.Call(*args))
@@ -91,17 +109,8 @@ class SequenceOp:
             named["operands"] = operands
         return input, weights, states
 
-    def positional(self, named: Mapping[str, Any]) -> list[Any]:
-        """The arguments after the states, as far as the last one that is named."""
-        rest, count = list(self._defaults), 0
-        for name, value in named.items():
-            place = self._places[name]
-            rest[place] = value
-            count = place + 1 if place >= count else count
-        return rest[:count]
-
     def _autocast(self, input: Tensor, weights: Any, states: Any, *rest: Any) -> tuple[Any, ...]:
-        named = dict(zip(self._names, rest, strict=False))
+        named = self.positional.named(rest)
         tensors = self.with_precision(input, weights, states, named)
         return *tensors, *self.positional(named)
 

@@ -31,7 +31,7 @@ def one_by_one(op: Callable[..., list[Tensor]]) -> Rule:
 
 
 def any_legacy_batched(tensors: Sequence[Tensor | None]) -> bool:
-    return any(tensor is not None and _compat.is_legacy_batched(tensor) for tensor in tensors)
+    return True in [t is not None and _compat.is_legacy_batched(t) for t in tensors]
 
 
 def legacy_map(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Any]) -> list[Tensor]:

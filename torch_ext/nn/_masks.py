@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_ext._compat import transforms_active
+
 _LEVELS = 2**15
 
 
@@ -26,5 +28,9 @@ def _coins(rate: float, shape: Sequence[int], device: torch.device) -> Tensor:
     """Four from each random number, since the CPU's generator is slow beside a step."""
     *leading, width = shape
     words = torch.randint(2**63 - 1, (*leading, (width + 3) // 4), device=device)
-    levels = words.view(torch.int16)[..., :width] & (_LEVELS - 1)
+    if transforms_active():  # the vmap of torch 2.10 cannot view as another type
+        quarters = (words[..., None] >> torch.arange(0, 64, 16, device=device)).flatten(-2)
+    else:
+        quarters = words.view(torch.int16)
+    levels = quarters[..., :width] & (_LEVELS - 1)
     return levels <= int(rate * _LEVELS + 0.5) - 1

@@ -54,7 +54,7 @@ class RecurrentCell(Recurrent):
     def _advance(self, input: Tensor, states: list[Any]) -> Sequence[Tensor]:
         options = self._options()
         if "zoneout" in options:
-            self._add_zoneout_mask(options, (1, input.shape[0]), 1, input.device)
+            self._add_zoneout_mask(options, input.shape[:1], 1, input.device)
         return self._step(input, self._checked_weights(0, input), states, **options)
 
     def _options(self) -> dict[str, Any]:
