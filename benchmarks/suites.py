@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import torch_ext
-from benchmarks import inference
+from benchmarks import decoder, inference, recipes
 from benchmarks.loops import python_loop
 from benchmarks.timing import Race
 from benchmarks.workloads import CELLS, VARIANTS, Shape, Shapes, layers, our_layer, packed, training
@@ -138,6 +138,8 @@ SUITES: dict[str, Callable[[Shapes], Iterator[Race]]] = {
     "training": dense_training,
     "ragged": ragged_training,
     "variants": variants,
+    "recipes": recipes.races,
+    "decoder": decoder.races,
     "svdf": svdf,
     "masking": masking,
     "broadcast": broadcasting,
