@@ -67,7 +67,8 @@ $(VENV)/installed-openvino: $(VENV)/installed-base
 # pip would build the kernels a second time to install '.[EXTRA]', so it only gets the list.
 $(VENV)/installed-%: $(VENV)/installed-base
 	$(PYTHON) setup.py -q egg_info
-	awk -F '[][:]' '/^\[/ { extra = $$2; marker = $$3 ? ";" $$3 : ""; next } \
-	  extra == "$*" && NF { print $$0 marker }' torch_ext.egg-info/requires.txt > $@.txt
+	awk '/^\[/ { split(substr($$0, 2, length($$0) - 2), head, ":"); next } \
+	  head[1] == "$*" && NF { print $$0 (head[2] ? ";" head[2] : "") }' \
+	  torch_ext.egg-info/requires.txt > $@.txt
 	$(VENV)/bin/pip install -q -r $@.txt
 	touch $@
