@@ -129,7 +129,7 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
   for (int i = 0; i < groups.size(0); ++i) prepared[i] = memory + i * stride;
   for (int group = 0; group < groups.pieces; ++group) {
     const int count = groups.size(group);
-    for (int i = 0; scaled && i < count; ++i) scales[i] = int8_scale(a.rows[i] + a.offset, b.depth);
+    if (scaled) int8_scales(count, a.rows, a.offset, b.depth, scales);
     each_slab(tiles, count, b, c, manner, scaled, [&](int64_t, Range values) {
       tiles.prepare(count, {a.rows, a.offset + values.begin}, values.size(), scaled, prepared);
       return RowList<const float>{prepared};
@@ -152,7 +152,7 @@ TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, int64_t depth, int c
       }
     });
   }
-  return sum_each<T>(sums);
+  return fold_each<T>(sums, kPlus);
 }
 
 template <class T>

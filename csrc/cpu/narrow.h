@@ -55,19 +55,31 @@ TE_INLINE Floats bfloat16_words(const float* row, int64_t first, int64_t end) {
   return adjacent_pairs(load(row), LaneRange<float>{0, int(left - kCount)}.load(row + kCount));
 }
 
-// The value of one step of a row's int8 form. It is not finite if any of the row is not.
-TE_INLINE float int8_scale(const float* row, int64_t depth) {
+// The value of one step of each row's int8 form, which is not finite if any of the row is not.
+// `scales` has room for whole vectors.
+inline void int8_scales(int rows, const float* const* row, int64_t offset, int64_t depth,
+                        float* scales) {
   constexpr std::int32_t kLeast = 0x0d000000;  // 2^-101, whose scale still has an inverse
   using Signed = Bits<float>;                  // magnitudes order as their bits do, NaN last
   const auto larger = [](Signed a, Signed b) TE_LAMBDA { return a > b ? a : b; };
-  Signed most = Signed{} + kLeast;
-  each_vector<float>({0, depth}, [&](auto at) TE_LAMBDA {
-    most = larger(most, (Signed)((Words)at.load(row) & kMagnitude));
-  });
-  TE_UNROLL for (int round = 1; round < kLanes<float>; round *= 2) {
-    most = larger(interleave<std::int32_t, 0>(most, most), interleave<std::int32_t, 1>(most, most));
+  const auto most_by_lane = [&](int i) TE_LAMBDA {
+    Signed most = Signed{} + kLeast;
+    each_vector<float>({0, depth}, [&](auto at) TE_LAMBDA {
+      most = larger(most, (Signed)((Words)at.load(row[i] + offset) & kMagnitude));
+    });
+    return most;
+  };
+  int first = 0;
+  for (; rows - first > kLanes<float> / 4; first += kLanes<float>) {
+    Signed square[kLanes<float>];
+    for (int i = 0; i < kLanes<float>; ++i)
+      square[i] = first + i < rows ? most_by_lane(first + i) : Signed{};
+    store(scales + first, (Floats)fold_each<std::int32_t>(square, larger) * (1.f / 127));
   }
-  return ((Floats)most)[0] * (1.f / 127);
+  for (; first < rows; ++first) {
+    scales[first] =
+        ((Floats)fold_lanes<std::int32_t>(most_by_lane(first), larger))[0] * (1.f / 127);
+  }
 }
 
 // Stores the lowest bytes of round(x) + kOffset, as many as a Narrow has.
@@ -75,7 +87,13 @@ template <class Narrow, int kOffset = 0>
 TE_INLINE void store_rounded(void* to, Floats x) {
   typedef Narrow Narrows __attribute__((vector_size(kLanes<float> * sizeof(Narrow))));
   constexpr float kRounder = (3 << 22) + kOffset;  // leaves the integer in the lowest bits
-  const Narrows values = __builtin_convertvector((Words)(x + kRounder), Narrows);
+  const Words words = (Words)(x + kRounder);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Narrow) == 1) {  // GCC would take the lanes one at a time
+    return _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8((__m512i)words));
+  }
+#endif
+  const Narrows values = __builtin_convertvector(words, Narrows);
   std::memcpy(to, &values, sizeof values);
 }
 

@@ -150,14 +150,15 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   }
 
   __attribute__((noinline)) void apply_cell(int64_t t, int stage, Range span, int member) const {
-    this->run_cell(t, stage, member, [&](int64_t rank) TE_LAMBDA {
+    this->run_cell(t, stage, member, [&](int64_t rank, BackwardRow<T>& row) TE_LAMBDA {
       const int64_t b = schedule.sequence(rank);
-      BackwardRow<T> row{this->saved_record(t, rank), gradient(span, t, rank), carry(rank)};
-      for (int part = 0; part < plan.outputs; ++part) {
+      row.record = this->saved_record(t, rank);
+      row.gradient = gradient(span, t, rank);
+      row.carry = carry(rank);
+      TE_UNROLL for (int part = 0; part < kMaxStates; ++part) {
         row.d_outputs[part] = call.step_row(io_.d_outputs[part], part, direction, b, t);
       }
       row.zoneout = call.zoneout_row(direction, b, t);
-      return row;
     });
   }
 

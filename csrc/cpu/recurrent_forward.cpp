@@ -188,15 +188,15 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     const bool more = visit + 1 < steps;
     const Records current = records(visit), following = more ? records(visit + 1) : current;
     const int64_t continuing = more ? alive(time(visit + 1)).end : 0;
-    this->run_cell(t, stage, member, [&](int64_t rank) TE_LAMBDA {
+    this->run_cell(t, stage, member, [&](int64_t rank, ForwardRow<T>& row) TE_LAMBDA {
       const int64_t b = schedule.sequence(rank);
       const bool flows = rank < continuing && !this->cut_before(time(visit + 1), rank);
-      ForwardRow<T> row{current[rank], flows ? following[rank] + plan.state : last_state(rank)};
-      for (int part = 0; part < plan.outputs; ++part) {
+      row.record = current[rank];
+      row.next = flows ? following[rank] + plan.state : last_state(rank);
+      TE_UNROLL for (int part = 0; part < kMaxStates; ++part) {
         row.outputs[part] = call.step_row(io_.outputs[part], part, direction, b, t);
       }
       row.zoneout = call.zoneout_row(direction, b, t);
-      return row;
     });
   }
 

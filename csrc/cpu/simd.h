@@ -147,24 +147,32 @@ TE_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
   }
 }
 
-// Lane i of the result is the sum of square[i].
-template <class T>
-TE_INLINE Vec<T> sum_each(Vec<T> (&square)[kLanes<T>]) {
+constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+
+// Lane i of the result combines the lanes of square[i].
+template <class T, class Combine>
+TE_INLINE Vec<T> fold_each(Vec<T> (&square)[kLanes<T>], const Combine& combine) {
   TE_UNROLL for (int half = kLanes<T> / 2; half > 0; half /= 2) {
     TE_UNROLL for (int i = 0; i < half; ++i) {
-      square[i] = interleave<T, 0>(square[i], square[i + half]) +
-                  interleave<T, 1>(square[i], square[i + half]);
+      square[i] = combine(interleave<T, 0>(square[i], square[i + half]),
+                          interleave<T, 1>(square[i], square[i + half]));
     }
   }
   return square[0];
 }
 
+// Every lane of the result combines all of them.
+template <class T, class Combine>
+TE_INLINE Vec<T> fold_lanes(Vec<T> value, const Combine& combine) {
+  TE_UNROLL for (int round = 1; round < kLanes<T>; round *= 2) {
+    value = combine(interleave<T, 0>(value, value), interleave<T, 1>(value, value));
+  }
+  return value;
+}
+
 template <class T>
 TE_INLINE T sum_lanes(Vec<T> value) {
-  TE_UNROLL for (int round = 1; round < kLanes<T>; round *= 2) {
-    value = interleave<T, 0>(value, value) + interleave<T, 1>(value, value);
-  }
-  return value[0];
+  return fold_lanes<T>(value, kPlus)[0];
 }
 
 // One vector's worth of a row: all its lanes, or the first `count`.

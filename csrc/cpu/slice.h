@@ -91,9 +91,10 @@ struct Slice {
   // Whether the cell's work on a step is shared by rows, in a phase apart from the products.
   bool shares_rows() const { return plan.needs_whole_rows() && members > 1; }
 
-  // One member's part of the cell's work for step t.
-  template <class MakeRow>
-  TE_INLINE void run_cell(int64_t t, int stage, int member, const MakeRow& make_row) const {
+  // One member's part of the cell's work for step t. Rows are filled where they lie, since copying
+  // one would wait for its fields' stores.
+  template <class FillRow>
+  TE_INLINE void run_cell(int64_t t, int stage, int member, const FillRow& fill_row) const {
     Range mine = alive(t);
     Share share{member, members};
     if (shares_rows()) {
@@ -103,7 +104,7 @@ struct Slice {
     }
     in_groups(mine, kCellRows, [&](Range group) TE_LAMBDA {
       Row rows[kCellRows];
-      for (int i = 0; i < group.size(); ++i) rows[i] = make_row(group.begin + i);
+      for (int i = 0; i < group.size(); ++i) fill_row(group.begin + i, rows[i]);
       cell.run(cell.cells, direction, stage,
                {plan, call.weights[direction], rows, int(group.size()), share});
     });
