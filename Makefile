@@ -9,6 +9,7 @@ needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/installed-$(1))
 SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint bench gpu cuda-check sanitize sanitize-address sanitize-thread
+.PHONY: sanitize-cpu sanitize-cpu-address sanitize-cpu-thread test-arm
 
 build: $(call needs,test)
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -40,8 +41,47 @@ gpu: cuda-check
 	$(PYTHON) -m pytest -q -m cuda
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
+sanitize: sanitize-cpu sanitize-address sanitize-thread
+
+# The CPU kernels under a sanitizer. It sees single lanes only in the portable ones, and bfloat16
+# products only in those of a processor that has them: SANITIZED=avx512 chooses.
+SANITIZED ?= portable
+CPU_KERNEL_TESTS := tests/kernels/test_sequence_kernels.py tests/kernels/test_frozen_kernels.py
+CPU_KERNEL_TESTS += tests/kernels/test_movement_kernels.py tests/api/test_streams.py
+sanitize-cpu: sanitize-cpu-address sanitize-cpu-thread
+sanitize-cpu-address: FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize-cpu-address: RUNTIME := libasan.so
+sanitize-cpu-address: TESTS := $(CPU_KERNEL_TESTS) tests/kernels/test_threads.py
+sanitize-cpu-thread: FLAGS := -fsanitize=thread
+sanitize-cpu-thread: RUNTIME := libtsan.so
+sanitize-cpu-thread: TESTS := tests/kernels/test_threads.py tests/kernels/test_frozen_kernels.py
+sanitize-cpu-thread: TESTS += -k 'thread_count or several or teams'
+sanitize-cpu-address sanitize-cpu-thread: sanitize-cpu-%: $(call needs,test)
+	CXXFLAGS='-O1 -g1 $(FLAGS)' LDFLAGS='$(FLAGS)' TORCH_EXT_CPU=$(SANITIZED) TORCH_EXT_CUDA=0 \
+	  $(PYTHON) setup.py -q build_ext --build-lib build/$* --build-temp build/$*
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+	OMP_NUM_THREADS=1 _TORCH_EXT_CPU_LIBRARY=$$(echo build/$*/torch_ext/_kernels_$(SANITIZED).*so) \
+	  $(PYTHON) -m pytest -qxs -m 'not cuda' $(TESTS) $(ARGS)
+
+# Cross-builds the kernels and tests them under qemu, on a processor with the dot products and on
+# one without. It needs Debian's qemu-user and g++-aarch64-linux-gnu.
+ARM := $(CURDIR)/build/arm
+ARM_CPUS ?= max,sve=off,pauth=off cortex-a72
+$(ARM)/root/ready: | $(call needs,test)
+	tests/arm/prepare.sh $(@D) $(PYTHON)
+
+test-arm: $(ARM)/root/ready
+	CXX=aarch64-linux-gnu-g++ LDFLAGS=-L$(ARM)/root/site/torch/lib TORCH_EXT_CUDA=0 TORCH_EXT_CPU= \
+	  $(PYTHON) setup.py -q build_ext --build-lib $(ARM) --build-temp $(ARM)
+	for cpu in $(ARM_CPUS); do \
+	  PYTHONPATH=$(CURDIR):$(ARM)/root/site OMP_NUM_THREADS=1 \
+	  _TORCH_EXT_CPU_LIBRARY=$$(echo $(ARM)/torch_ext/_kernels_portable.*so) \
+	  qemu-aarch64 -cpu $$cpu -L $(ARM)/root $(ARM)/root/usr/bin/python3 \
+	    -m pytest -x -m 'not cuda' $(CPU_KERNEL_TESTS) $(ARGS) || exit 1; \
+	done
+
 # The CUDA kernels, compiled for the host, under a sanitizer.
-sanitize: sanitize-address sanitize-thread
 sanitize-address: RUNTIME := libasan.so
 sanitize-thread: RUNTIME := libtsan.so
 sanitize-address sanitize-thread: sanitize-%: $(call needs,test)

@@ -5,7 +5,8 @@ from torch_ext._ops import library
 
 
 def pytest_report_header():
-    return f"torch_ext CPU kernels: {library.INSTRUCTION_SET}"
+    dots = ", ".join(library.dot_products()) or "none"
+    return [f"torch_ext CPU kernels: {library.INSTRUCTION_SET}", f"CPU dot products: {dots}"]
 
 
 def pytest_runtest_setup(item):

@@ -15,8 +15,8 @@ TESTS = Path(__file__).parent.parent
 CAPABILITIES = {"portable": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
-def rerun(marks, kernels, **environment):
-    files = sorted(TESTS.glob("kernels/test_*_kernels.py"))
+def rerun(marks, kernels, subject="*", **environment):
+    files = sorted(TESTS.glob(f"kernels/test_{subject}_kernels.py"))
     command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", "-m", marks, *files]
     # glibc then fills fresh memory with huge numbers, which exposes reads of it.
     environment = {**os.environ, "MALLOC_PERTURB_": "128", **environment}
@@ -31,6 +31,11 @@ def test_narrower_instruction_set(name):
     if names.index(name) >= names.index(library.INSTRUCTION_SET):
         pytest.skip(f"this process runs {library.INSTRUCTION_SET}")
     rerun("kernels and not cuda", name, ATEN_CPU_CAPABILITY=CAPABILITIES[name])
+
+
+@pytest.mark.skipif(not library.dot_products(), reason="this process has none")
+def test_without_the_dot_products():
+    rerun("kernels", library.INSTRUCTION_SET, "frozen", TORCH_EXT_DOT_PRODUCTS="0")
 
 
 @pytest.fixture(scope="module")

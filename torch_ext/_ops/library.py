@@ -52,7 +52,7 @@ RULES = torch.library.Library("torch_ext", "IMPL")
 
 def dot_products() -> list[str]:
     """The narrow types for which the CPU kernels use instructions of the processor's."""
-    bits = CPU_LIBRARY.torch_ext_dot_products()
+    bits = getattr(CPU_LIBRARY, "torch_ext_dot_products", int)()  # the CUDA stand-in has none
     return [name for bit, name in enumerate(("bfloat16", "int8")) if bits >> bit & 1]
 
 
