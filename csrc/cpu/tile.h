@@ -54,7 +54,7 @@ TE_RARE void write_lanes(const Tile<T>& tile, int rows, int strips, const Vec<T>
 template <class Dot, int kRows, int kStrips, class T = typename Dot::Scalar>
 TE_INLINE void multiply_tile(const Tile<T>& tile) {
   using Word = typename Dot::Word;
-  constexpr int64_t kWordsWorthPrefetching = 128;
+  constexpr int64_t kWordsWorthPrefetching = 24;
   const T *a[kRows], *b[kStrips];
   TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = tile.a.rows[i] + tile.a.offset;
   TE_UNROLL for (int j = 0; j < kStrips; ++j) b[j] = tile.strips[j].data + tile.b_offset;
@@ -66,6 +66,14 @@ TE_INLINE void multiply_tile(const Tile<T>& tile) {
     }
   }
   typename Dot::Sum totals[kRows][kStrips] = {};
+  if constexpr (Dot::kFormat == Format::kInt8) {
+    // The first slab takes back what A's offset adds to them all.
+    TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+      if (Dot::kOffset == 0 || tile.b_offset > 0) break;
+      const Words start = (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
+      TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = start;
+    }
+  }
   const int64_t a_step = tile.a_step, b_step = tile.b_step, end = tile.words * b_step;
   const std::uintptr_t ahead = std::uintptr_t(tile.ahead);
   int64_t k = 0, line = 0;
@@ -93,20 +101,14 @@ TE_INLINE void multiply_tile(const Tile<T>& tile) {
   } while (line != end);
 
   Vec<T> sums[kRows][kStrips];
-  TE_UNROLL for (int i = 0; i < kRows * kStrips; ++i) pin(totals[i / kStrips][i % kStrips]);
-  if constexpr (Dot::kFormat != Format::kInt8) {
-    TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] = totals[i][j];
-    }
-  } else {
-    const std::uint32_t offset = tile.b_offset == 0 ? Dot::kOffset : 0;
+  TE_UNROLL for (int i = 0; i < kRows; ++i) {
     TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-      const float* extra = tile.strips[j].data + tile.b_scales;
-      const Floats scales = load(extra) * (1.f / Dot::kGain);
-      const Words excess = offset ? (Words)load(extra + b_step) * Dot::kOffset : Words{};
-      TE_UNROLL for (int i = 0; i < kRows; ++i) {
-        const auto sum = (Bits<float>)(totals[i][j] - excess);
-        sums[i][j] = __builtin_convertvector(sum, Floats) * scales * tile.row_scales[i];
+      pin(totals[i][j]);
+      if constexpr (Dot::kFormat == Format::kInt8) {
+        sums[i][j] = __builtin_convertvector((Bits<float>)totals[i][j], Floats) *
+                     load(tile.strips[j].data + tile.b_scales) * (tile.row_scales[i] / Dot::kGain);
+      } else {
+        sums[i][j] = totals[i][j];
       }
     }
   }
