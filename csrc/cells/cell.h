@@ -6,7 +6,9 @@
 //   backward(stage, units)        called in reverse order. It sets the gradients of the stage's
 //                                 targets, to which the driver then applies the transposed product.
 // kStages, kGates and kStates bound its stages, the targets of one, and its states, which are the
-// fields from kHidden on.
+// fields from kHidden on. The input products fill some of the first kGates fields. make_plain()
+// sets its options to torch.nn's, whose fields are kPlain, so that a driver can compile that form
+// without branches.
 //
 // The equations see values, never memory. units.each(width, f) calls f(u), where u stands for a
 // SIMD vector of units on the CPU and for one unit on a GPU. Fields are named by constants, so a
@@ -26,6 +28,12 @@
 #include "cells/setup.h"
 
 namespace torch_ext {
+
+// Of a cell with one stage.
+struct PlainFields {
+  FieldSet sums, targets;  // of the input products, and of the stage
+  FieldSet others;         // that are recorded, apart from the states
+};
 
 template <class Unit, class V>
 TE_INLINE V plus(const Unit& u, V x, int bias, int block) {

@@ -60,6 +60,16 @@ class Gru {
     setup.plan.outputs = !final_only;
   }
 
+  static constexpr PlainFields kPlain{field_range(kCandidate, 3),
+                                      field_range(kGate, 2) | field_range(kInner), 0};
+
+  TE_INLINE void make_plain() {
+    linear_before_reset_ = true;
+    normalised_ = false;
+    gate_ = {Kind::kSigmoid};
+    candidate_ = {Kind::kTanh};
+  }
+
   template <class Units>
   TE_INLINE void forward(int stage, const Units& units) const {
     if (stage == 0 && !linear_before_reset_) {

@@ -72,6 +72,17 @@ class Lstm {
     setup.plan.outputs += return_cells;
   }
 
+  static constexpr PlainFields kPlain{field_range(kInputGate, kGates),
+                                      field_range(kInputGate, kGates), field_range(kNewCell)};
+
+  TE_INLINE void make_plain() {
+    coupled_ = peeps_ = projects_ = false;
+    norm_ = Norm::kNone;
+    cell_clip_ = 0;
+    gate_ = {Kind::kSigmoid};
+    candidate_ = squash_ = {Kind::kTanh};
+  }
+
   template <class Units>
   TE_INLINE void forward(int stage, const Units& units) const {
     if (stage == 1) {

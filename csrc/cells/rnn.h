@@ -34,6 +34,12 @@ class Rnn {
     plan.add_reduction(kInputBias, 0, field_range(kSum), kNone, kRecurrentBias);
   }
 
+  static constexpr PlainFields kPlain{field_range(kSum), field_range(kSum), 0};
+
+  TE_INLINE void make_plain() {
+    activation_ = {activation_.kind == Kind::kRelu ? Kind::kRelu : Kind::kTanh};
+  }
+
   template <class Units>
   TE_INLINE void forward(int, const Units& units) const {
     units.each(size_, [&](const auto& u) TE_LAMBDA { u.emit(0, activate(u).value); });

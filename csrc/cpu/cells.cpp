@@ -2,6 +2,7 @@
 #define TE_FLATTENS
 
 #include "cells/all.h"
+#include "cells/plain.h"
 #include "cells/step.h"
 #include "cpu/cell_steps.h"
 #include "cpu/flags.h"
@@ -75,17 +76,27 @@ struct Units : RowGroup<Row> {
   }
 };
 
-template <class Cell, class Row, class T = typename Cell::Scalar>
+template <class Cell, class Row, bool kPlain, class T = typename Cell::Scalar>
 __attribute__((flatten)) void run_cell(const void* cells, int direction, int stage,
                                        const RowGroup<Row>& rows) {
   // Stores cannot alias a copy, so its fields may stay in registers.
-  const Cell cell = static_cast<const Cell*>(cells)[direction];
+  Cell cell = static_cast<const Cell*>(cells)[direction];
+  if constexpr (kPlain) cell.make_plain();
   const Units<T, Row> units{rows};
   if constexpr (std::is_same_v<Row, ForwardRow<T>>) {
     step_forward(cell, stage, units);
   } else {
     step_backward(cell, stage, units);
   }
+}
+
+// Without calls to the rare activations, the loops keep their constants in registers.
+template <class Row, class Cell, class T>
+CellSteps<Row> cell_steps(const Recurrence<T>& call, const Cell* cells) {
+  if constexpr (sizeof(T) == 4) {
+    if (are_plain(cells, call.directions)) return {cells, run_cell<Cell, Row, true>};
+  }
+  return {cells, run_cell<Cell, Row, false>};
 }
 
 }  // namespace
@@ -97,13 +108,13 @@ bool reads_half_types() { return false; }
 
 template <class Cell, class T>
 void recurrent_forward(const Recurrence<T>& call, const Cell* cells, const RecurrentForward& io) {
-  cpu::forward_loop<T>(call, {cells, cpu::run_cell<Cell, ForwardRow<T>>}, io);
+  cpu::forward_loop<T>(call, cpu::cell_steps<ForwardRow<T>>(call, cells), io);
 }
 
 template <class Cell, class T>
 void recurrent_backward(const Recurrence<T>& call, const Cell* cells,
                         const RecurrentBackward<T>& io) {
-  cpu::backward_loop<T>(call, {cells, cpu::run_cell<Cell, BackwardRow<T>>}, io);
+  cpu::backward_loop<T>(call, cpu::cell_steps<BackwardRow<T>>(call, cells), io);
 }
 
 TE_FOR_EACH_CELL(TE_INSTANTIATE_FORWARD)

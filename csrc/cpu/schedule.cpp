@@ -66,7 +66,11 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     cycles +=
         input_vectors * slice_rows / 2 + (packed ? 0 : (vectors + input_vectors) * kPackCycles);
     if (members > 1) {
-      const double exchange = slice_rows * unit_vectors * (plan.needs_whole_rows() ? 60 : 15);
+      // Members read each other's h, and fight over a gate's cache lines if it starts within one.
+      const double contested = plan.stages[0].block % (lanes * 64 / kVectorBytes) ? 600 : 0;
+      const double per_line = plan.needs_whole_rows() ? 80 : 35;
+      const double exchange =
+          slice_rows * (unit_vectors * kVectorBytes / 64. * per_line + contested);
       cycles += (kSyncCycles + 50 * members) * phases * steps + exchange;
     }
     if (cycles < best_cycles) {

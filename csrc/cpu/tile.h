@@ -70,7 +70,8 @@ TE_INLINE void multiply_tile(const Tile<T>& tile) {
     // The first slab takes back what A's offset adds to them all.
     TE_UNROLL for (int j = 0; j < kStrips; ++j) {
       if (Dot::kOffset == 0 || tile.b_offset > 0) break;
-      const Words start = (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
+      const Words start =
+          (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
       TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = start;
     }
   }
