@@ -4,6 +4,7 @@ from torch_ext import interop, nn, nnapi
 from torch_ext._activations import Activation
 from torch_ext._broadcast import broadcast_shape, broadcast_to
 from torch_ext._convert import convert, revert
+from torch_ext._decompositions import decompositions
 from torch_ext._gru import GRUOutput, gru
 from torch_ext._lstm import LSTMOutput, LSTMWeights, lstm
 from torch_ext._mask import nested_tensor_from_tensor_mask
@@ -23,6 +24,7 @@ __all__ = [
     "broadcast_shape",
     "broadcast_to",
     "convert",
+    "decompositions",
     "disable",
     "enable",
     "freeze",

@@ -1,12 +1,13 @@
 """Batch forms and lengths, apart from any operator's equations."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_ext._compat import is_readable
+from torch_ext._compat import assume, is_readable
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD, LAYOUT, Call, Operator
 
 __all__ = ["BACKWARD", "BIDIRECTIONAL", "FORWARD", "live_steps", "run_padded", "widen", "widened"]
@@ -77,7 +78,7 @@ def _groups(call: Call) -> list[_Group]:
         return torch.arange(count, device=device)
 
     if call.batch_sizes is not None:
-        counts, starts = call.batch_sizes.to(device), arange(int(call.batch_sizes[:1].sum()))
+        counts, starts = call.batch_sizes.to(device), arange(_size(call.batch_sizes[:1].sum()))
         lengths, shifts = (starts < counts[:, None]).sum(0), counts.cumsum(0) - counts
     elif call.offsets is not None:
         lengths = call.offsets.diff() if lengths is None else lengths
@@ -91,6 +92,12 @@ def _groups(call: Call) -> list[_Group]:
         starts = arange(batch) * (steps if call.batch_first else 1)
         shifts = arange(steps) * (1 if call.batch_first else batch)
 
+    if not is_readable(lengths):  # traced, so there is one group, as long as its longest
+        lengths = lengths.to(device, torch.int64)
+        if call.offsets is not None:
+            shifts = arange(_size(lengths.max(), least=2))  # torch would guard on sizes 0 and 1
+        live = live_steps(shifts.shape[0], lengths)
+        return [_Group(lengths, live, arange(starts.shape[0]), starts + shifts[:, None])]
     sizes = [int(length) for length in lengths.cpu()]  # torch.func's wrappers have no `tolist`
     lengths, groups = lengths.to(device, torch.int64), []
     for indices in _similar(sizes):
@@ -99,6 +106,12 @@ def _groups(call: Call) -> list[_Group]:
         own, rows = lengths[members], starts[members] + shifts[:steps, None]
         groups.append(_Group(own, live_steps(steps, own), members, rows))
     return groups
+
+
+def _size(scalar: Tensor, least: int = 0) -> Any:
+    size = scalar.clamp(min=least).item()
+    assume(size >= least)
+    return size
 
 
 def _similar(lengths: Sequence[int]) -> list[list[int]]:
@@ -120,7 +133,7 @@ def _unpad(groups: Sequence[_Group], parts: Sequence[Tensor], call: Call) -> Ten
         padded = torch.where(groups[0].live[..., None], parts[0], 0)
         return padded.transpose(0, 1) if call.batch_first else padded
     leading, values = call.input.shape[:-1], torch.cat([part.flatten(0, 1) for part in parts])
-    count, width = leading.numel(), values.shape[-1]
+    count, width = math.prod(leading), values.shape[-1]
     # Padding goes to one spare row at the end.
     rows = torch.cat([torch.where(group.live, group.rows, count).flatten() for group in groups])
     return values.new_zeros(count + 1, width).index_add(0, rows, values)[:-1].view(*leading, width)

@@ -9,8 +9,8 @@ from torch_ext._ops.fake import checked_shapes
 from torch_ext.cells.cell import Cell
 from torch_ext.cells.operator import Call, Operator
 from torch_ext.interop.onnx._nodes import fits_node, node
-from torch_ext.interop.onnx._scan import scan_loop
 from torch_ext.reference.recurrence import recur
+from torch_ext.reference.scan import scan_loop
 from torch_ext.reference.sequences import widened
 
 

@@ -1,4 +1,4 @@
-"""Writes the reference's loop over time as an ONNX Scan."""
+"""The loop over time as torch's scan operator, which leaves T open and is a Scan in ONNX."""
 
 from collections.abc import Iterable
 
@@ -21,8 +21,9 @@ def scan_loop(
         return [*carried, *(state.clone() for state in carried[:kept])]
 
     def operands(tensors: Iterable[Tensor]) -> list[Tensor]:
-        # Detached, or torch traces a backward pass too; copied, since operands must not alias.
-        return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        # Operands must not alias. Above autograd, torch would trace a backward pass too.
+        copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+        return [copy.detach() if copy.requires_grad else copy for copy in copies]
 
     # The operator itself, since torch's `scan` wrapper would start torch.compile for the body.
     results = scan(
