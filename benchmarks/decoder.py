@@ -14,7 +14,7 @@ from benchmarks.workloads import Shapes, training
 STEPS = 20
 
 
-def _decode(cell: Module, input: Tensor) -> tuple[Tensor]:
+def decode(cell: Module, input: Tensor) -> tuple[Tensor]:
     state, outputs = None, []
     for frame in input.unbind():
         state = cell(frame, state)
@@ -29,7 +29,7 @@ def races(_: Shapes) -> Iterator[Race]:
             cells = {"torch_ext": torch_ext.convert(theirs), "torch.nn": theirs}
             for batch in (1, 4, 16, 64):
                 input, label = torch.randn(STEPS, batch, size), f"B {batch}, H {size}"
-                jobs = {key: training(c, input, partial(_decode, c)) for key, c in cells.items()}
+                jobs = {key: training(c, input, partial(decode, c)) for key, c in cells.items()}
                 yield Race(f"{name} training", label, jobs)
-                jobs = {key: partial(_decode, cell, input) for key, cell in cells.items()}
+                jobs = {key: partial(decode, cell, input) for key, cell in cells.items()}
                 yield Race(f"{name} inference", label, jobs, trains=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import torch_ext
-from benchmarks import decoder, inference, recipes
+from benchmarks import decoder, inference, recipes, switch
 from benchmarks.loops import python_loop
 from benchmarks.timing import Race
 from benchmarks.workloads import CELLS, VARIANTS, Shape, Shapes, layers, our_layer, packed, training
@@ -140,6 +140,8 @@ SUITES: dict[str, Callable[[Shapes], Iterator[Race]]] = {
     "variants": variants,
     "recipes": recipes.races,
     "decoder": decoder.races,
+    "enable": switch.layers,
+    "enable-cells": switch.cells,
     "svdf": svdf,
     "masking": masking,
     "broadcast": broadcasting,

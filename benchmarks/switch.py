@@ -1,96 +1,64 @@
-"""Times torch.nn's layers under `enable()`, beside the converted layers and the untouched ones."""
+"""torch.nn's layers under `enable()`, beside the converted layers and the untouched ones."""
 
-import argparse
-import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 import torch_ext
-from benchmarks import machine, report
-from benchmarks.timing import Clock, Job, check_equal
-from benchmarks.workloads import WORKLOADS, Shape, packed, training
-
-# A decoder's loop of ten steps, as (B, H) with I = H.
-DECODERS = [(batch, hidden) for hidden in (128, 512) for batch in (1, 8, 64)]
-Race = tuple[str, str, Module, Callable[[Module], Job]]
+from benchmarks import decoder
+from benchmarks.timing import Job, Race
+from benchmarks.workloads import CELLS, Shapes, packed, training
 
 
-def decode(cell: Module, frames: Tensor) -> tuple[Tensor]:
-    state, outputs = None, []
-    for frame in frames:
-        state = cell(frame, state)
-        outputs.append(state[0] if isinstance(state, tuple) else state)
-    return (torch.stack(outputs),)
+class _Switch:
+    """A change takes time, so it falls to a job's first call, which no round counts."""
 
+    def __init__(self) -> None:
+        self._last = torch_ext.disable
 
-def layer_races(name: str) -> Iterator[Race]:
-    for workload, shape in WORKLOADS.items():
-        make, x = getattr(torch.nn, name), shape.input()
-        layer = make(shape.features, shape.hidden, bidirectional=shape.directions == 2)
-        yield "inference", workload, layer, lambda own, x=x: partial(own, x)
-        yield "training", workload, layer, partial(training, input=x)
-        if shape.batch > 1:
-            yield "ragged", workload, layer, partial(training, input=packed(x, shape))
-
-
-def cell_races(name: str) -> Iterator[Race]:
-    for batch, hidden in DECODERS:
-        cell, x = getattr(torch.nn, name)(hidden, hidden), Shape(10, batch, hidden, hidden).input()
-        workload = f"B={batch} H={hidden}"
-        yield "inference", workload, cell, lambda own, x=x: partial(decode, own, x)
-        yield "training", workload, cell, lambda own, x=x: training(own, x, partial(decode, own))
-
-
-def switched(job: Job, switch: Callable[[], Any]) -> Job:
-    """Registering takes time, so it is left to the first call, which no round counts."""
-
-    def run() -> Any:
-        global _current
-        if _current is not switch:
-            _current = switch
-            switch()
+    def run(self, setting: Callable[[], object], job: Job) -> object:
+        if setting is not self._last:
+            self._last = setting
+            setting()
         return job()
 
-    return run
+
+def _race(group: str, workload: str, theirs: Module, make: Callable[[Module], Job]) -> Race:
+    run = _Switch().run
+    # The last one leaves the switch off, for the races that follow.
+    jobs = {
+        "enable": partial(run, torch_ext.enable, make(theirs)),
+        "convert": partial(run, torch_ext.disable, make(torch_ext.convert(theirs))),
+        "torch.nn": partial(run, torch_ext.disable, make(theirs)),
+    }
+    groups = {f"{group}, enable / {peer}": ["enable", peer] for peer in ("convert", "torch.nn")}
+    return Race(groups, workload, jobs, trains=not group.endswith("inference"))
 
 
-_current = None
+def layers(shapes: Shapes) -> Iterator[Race]:
+    for cell in CELLS:
+        for workload, shape in shapes.items():
+            make, x = getattr(torch.nn, cell), shape.input()
+            layer = make(shape.features, shape.hidden, bidirectional=shape.directions == 2)
+            yield _race(f"{cell} inference", workload, layer, lambda own, x=x: partial(own, x))
+            yield _race(f"{cell} training", workload, layer, partial(training, input=x))
+            if shape.batch > 1:
+                ragged = partial(training, input=packed(x, shape))
+                yield _race(f"{cell} ragged training", workload, layer, ragged)
 
 
-def main() -> None:
-    layers = ["GRU", "LSTM", "RNN"]
-    choices = [*layers, *(f"{name}Cell" for name in layers)]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modules", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/switch.json"))
-    arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    torch.manual_seed(0)
-    results, clock = [], Clock(arguments.rounds, seconds_per_round=0.02, pause=0)
-    for name in arguments.modules:
-        races = layer_races(name) if name in layers else cell_races(name)
-        for work, workload, theirs, make in races:
-            jobs = {
-                "enabled": switched(make(theirs), torch_ext.enable),
-                "converted": switched(make(torch_ext.convert(theirs)), torch_ext.disable),
-                "torch.nn": switched(make(theirs), torch_ext.disable),
-            }
-            with torch.inference_mode() if work == "inference" else contextlib.nullcontext():
-                check_equal(jobs)
-                timings = clock.race(jobs)
-            enabled = timings["enabled"]
-            ratios = {f"{peer} / enabled": timings[peer].over(enabled) for peer in list(jobs)[1:]}
-            results.append(report.result(f"{name} {work}", workload, timings, **ratios))
-    report.save(arguments.output, machine.describe(), results)
+def cells(_: Shapes) -> Iterator[Race]:
+    def infer(x: Tensor, cell: Module) -> Job:
+        return partial(decoder.decode, cell, x)
 
+    def train(x: Tensor, cell: Module) -> Job:
+        return training(cell, x, partial(decoder.decode, cell))
 
-if __name__ == "__main__":
-    main()
+    for name in ("RNNCell", "GRUCell", "LSTMCell"):
+        for batch, size in ((1, 64), (16, 64), (1, 256), (16, 256), (64, 512)):
+            cell, x = getattr(torch.nn, name)(size, size), torch.randn(decoder.STEPS, batch, size)
+            yield _race(f"{name} inference", f"B {batch}, H {size}", cell, partial(infer, x))
+            yield _race(f"{name} training", f"B {batch}, H {size}", cell, partial(train, x))

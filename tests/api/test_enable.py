@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_ext
 from torch_ext import _ops, disable, enable
+from torch_ext._switch.calls import _FAMILIES
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(oneDNN|torch.jit|Converting a tensor)", "ignore::DeprecationWarning"
@@ -55,7 +56,8 @@ def calls(monkeypatch):
 
         return counted
 
-    for op, name in itertools.product(_ops.BY_NAME.values(), ("infer", "run_forward")):
+    entries = [*itertools.product(_ops.BY_NAME.values(), ("infer", "run_forward"))]
+    for op, name in entries + [(family._step, "run_forward") for family in _FAMILIES]:
         monkeypatch.setattr(op, name, spy(getattr(op, name)))
     yield seen
     disable()
