@@ -9,7 +9,7 @@ needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/installed-$(1))
 SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint bench gpu cuda-check sanitize sanitize-address sanitize-thread
-.PHONY: sanitize-cpu sanitize-cpu-address sanitize-cpu-thread test-arm
+.PHONY: sanitize-cpu sanitize-cpu-address sanitize-cpu-thread test-arm test-ecosystem api
 
 build: $(call needs,test)
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -19,6 +19,13 @@ demo: build
 
 test: $(call needs,dev) build
 	$(PYTHON) -m pytest -q $(ARGS)
+
+# Other libraries under enable() and after convert. They are large, so CI leaves this out.
+test-ecosystem: $(call needs,ecosystem) build
+	$(PYTHON) -m pytest -q tests/ecosystem $(ARGS)
+
+api: build
+	$(PYTHON) docs/make_api.py
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import torch_ext
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # A page that needs one of these is skipped without it.
@@ -18,7 +20,8 @@ def run_page(text, name):
             for module in modules:
                 pytest.importorskip(module)
     namespace = {"__name__": "__main__"}
-    for block in blocks:
-        # Blank lines in front make a traceback name the page's own line.
-        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(source, name, "exec"), namespace)
+    with torch_ext.disable():  # so that a page's enable() ends with it
+        for block in blocks:
+            # Blank lines in front make a traceback name the page's own line.
+            source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+            exec(compile(source, name, "exec"), namespace)

@@ -20,6 +20,8 @@ _DIRECTIONS = {
 
 
 class GRUOutput(NamedTuple):
+    """What `gru` returns: every step's state, and the final one."""
+
     sequence: Tensor | None
     single: Tensor | None
 

@@ -34,6 +34,8 @@ class LSTMWeights(NamedTuple):
 
 
 class LSTMOutput(NamedTuple):
+    """What `lstm` returns: the output, and each direction's final (h, c)."""
+
     output: Any  # a tensor, or the pair (forward, backward) when not merged
     forward_state: State | None
     backward_state: State | None

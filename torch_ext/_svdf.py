@@ -11,6 +11,8 @@ from torch_ext._checks import check_tensor, checked_flag, checked_size
 
 
 class SVDFOutput(NamedTuple):
+    """What `svdf` returns: the output, and the state for the next call."""
+
     output: Tensor
     state: Tensor
 
