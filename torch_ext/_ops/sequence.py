@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from torch_ext import _compat
-from torch_ext._compat import any_autocast_enabled, transforms_active
+from torch_ext._compat import any_autocast_enabled, in_forward_mode, transforms_active
 from torch_ext._ops import autograd, fake, flops, precision, vmap
 from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
 from torch_ext._ops.library import RULES
@@ -82,14 +83,27 @@ class SequenceOp:
         self, input: Tensor, weights: OptionalTensors, states: OptionalTensors, **named: Any
     ) -> Sequence[Tensor]:
         """Each argument costs time, beside one step: leave out those that have their default."""
-        traced = torch.compiler.is_compiling() or transforms_active()
-        if traced and torch.onnx.is_in_onnx_export():
+        if not (is_compiling() or transforms_active()):
+            return self.eager(input, weights, states, named)
+        if torch.onnx.is_in_onnx_export():
             call = self.operator.Call(input, weights, states, **named)
             return ONNX_WRITERS["sequence"](self.operator, call)
         input, weights, states = self.with_precision(input, weights, states, named)
-        if traced:
-            return self.public(input, weights, states, *self.positional(named))
-        if autograd.is_differentiated(input, *weights, *states):
+        return self.public(input, weights, states, *self.positional(named))
+
+    def eager(
+        self,
+        input: Tensor,
+        weights: OptionalTensors,
+        states: OptionalTensors,
+        named: dict[str, Any],
+    ) -> Sequence[Tensor]:
+        """The call, outside compilation and torch.func."""
+        if input.is_cuda or any_autocast_enabled():
+            input, weights, states = self.with_precision(input, weights, states, named)
+        if (is_grad_enabled() or in_forward_mode()) and autograd.is_differentiated(
+            input, *weights, *states
+        ):
             return autograd.apply(self, input, weights, states, *self.positional(named))
         if named:
             return self.infer(input, weights, states, *self.positional(named))
@@ -101,7 +115,7 @@ class SequenceOp:
         """Casts the tensors as autocast asks, and adds `operands` to the named arguments."""
         operands = precision.OWN
         # Not left to the op's own autocast rule, which the compiler of torch 2.10 skips.
-        if torch.compiler.is_compiling() or any_autocast_enabled():
+        if is_compiling() or any_autocast_enabled():
             input, weights, states, operands = precision.autocast(input, weights, states)
         if not operands and input.is_cuda and precision.may_use_tf32(input):
             operands = precision.TF32

@@ -134,7 +134,12 @@ class Recurrent(Layer):
         count = len(self._cell.states)
         if given is None or count == 1:
             return [given] * count
-        if not isinstance(given, (tuple, list)) or len(given) != count or given[0] is None:
+        if (
+            not isinstance(given, (tuple, list))
+            or len(given) != count
+            or given[0] is None
+            or given[-1] is None
+        ):
             names, got = ", ".join(self._cell.states), describe_state(given)
             raise KindError(f"{name} must be a pair of tensors ({names}), got {got}")
         return list(given)

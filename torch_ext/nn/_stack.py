@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_argument, checked_probability, is_number
+from torch_ext._compat import transforms_active
+from torch_ext._ops import SequenceOp
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
 from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
@@ -84,6 +87,27 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         **last: Any,
     ) -> Sequence[Any]:
         """The op's results for the whole stack. `last` has further options for its last layer."""
+        if (
+            lengths is reset is reset_state is None
+            and self.num_layers == 1
+            and type(self._op) is SequenceOp  # and not a frozen layer's
+            and type(input) is Tensor
+            and input.dim() == 3
+            and not (self.training and (self.recurrent_dropout or self.zoneout))
+            and not (is_compiling() or transforms_active())
+        ):
+            # The usual call, kept short: the op checks it, and our checks only word a refusal.
+            named = self._options() | last if last else self._options()
+            if self.batch_first:
+                named["batch_first"] = True
+            states, weights = self._states(hx, "hx"), self._weights(self._layer_names[0])
+            try:
+                return self._op.eager(input, weights, states, named)
+            except (AttributeError, RuntimeError, TypeError) as error:
+                refusal = error
+            self._op_states(hx, "hx", self._batch(input, None, None))
+            self._checked_weights(0, input)
+            raise refusal
         single = isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested
         dim = 0 if self.batch_first else 1
         if single:
@@ -91,8 +115,7 @@ class RecurrentStack(RecipeAttributes, Recurrent):
                 check_argument(reset, "reset", [input.shape[0]], "time")
                 reset = reset.unsqueeze(dim)
             input = input.unsqueeze(dim)
-        batch = Batch(input, lengths, reset, self.batch_first, True)
-        batch.check_features(self.input_size)
+        batch = self._batch(input, lengths, reset)
         states = self._op_states(hx, "hx", None if single else batch)
         if reset_state is not None:
             states += self._op_states(reset_state, "reset_state", None if single else batch)
@@ -105,6 +128,11 @@ class RecurrentStack(RecipeAttributes, Recurrent):
                 batch.unsort(r, 1) if is_state(i) else batch.wrap(r) for i, r in enumerate(results)
             ]
         return results
+
+    def _batch(self, input: Any, lengths: Lengths | None, reset: Any) -> Batch:
+        batch = Batch(input, lengths, reset, self.batch_first, allow_packed=True)
+        batch.check_features(self.input_size)
+        return batch
 
     def _op_states(self, given: Any, name: str, batch: Batch | None) -> list[Any]:
         """With no batch, those of a single sequence."""
