@@ -57,8 +57,12 @@ def _refuse_frozen(*args: Any) -> None:
 def _loop(
     prepare: Prepare, fixed: Named, per_step: Named, states: list[Tensor], kept: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    loop = python_loop if isinstance(per_step["x"].shape[0], int) else scan_loop
-    return loop(prepare, fixed, per_step, states, kept)
+    if isinstance(per_step["x"].shape[0], int):
+        return python_loop(prepare, fixed, per_step, states, kept)
+    # In torch 2.10, scan loses the gradient through a state that starts out needing none. A sum of
+    # no elements ties the states to every operand.
+    zero = sum(tensor[:0].sum() for tensor in (per_step["x"], *fixed.values(), *states))
+    return scan_loop(prepare, fixed, per_step, [state + zero for state in states], kept)
 
 
 def _sum_to(input: Tensor, shape: Any) -> Tensor:
