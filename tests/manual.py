@@ -10,7 +10,11 @@ import torch_ext
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # A page that needs one of these is skipped without it.
-EXTRAS = {"onnx": ["onnxscript", "onnxruntime"], "tflite": ["ai_edge_litert"]}
+EXTRAS = {
+    "load_onnx": ["onnx2pytorch"],
+    "onnx": ["onnxscript", "onnxruntime"],
+    "tflite": ["ai_edge_litert"],
+}
 
 
 def run_page(text, name):

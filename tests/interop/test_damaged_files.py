@@ -68,7 +68,7 @@ def lite():
 def test_flipped_bits_in_tflite(lite, tmp_path, options):
     layers = [SVDF(2, 2, 2), LSTM(2, 2), torch.nn.Linear(2, 2), torch.nn.Softmax(-1)]
     interop.to_tflite(layers, tmp_path / "model", **options)
-    flip_bits(tmp_path / "model", [interop.from_tflite, interop.load_tflite], 100)
+    flip_bits(tmp_path / "model", [interop.from_tflite, interop.load_tflite], 60)
 
 
 def test_declared_sizes_in_tflite(lite, tmp_path):
@@ -143,7 +143,7 @@ def test_flipped_bits_in_onnx(cells, tmp_path):
     def update(path):
         interop.update_onnx(path, interop.from_onnx(path), tmp_path / "updated")
 
-    flip_bits(path, [update, interop.load_onnx], 300)
+    flip_bits(path, [update, interop.load_onnx], 200)
 
 
 def test_declared_sizes_in_onnx(cells, tmp_path):

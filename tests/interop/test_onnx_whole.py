@@ -375,6 +375,30 @@ def test_all_unsupported_operators_are_named(source):
     assert str(caught.value) == f"{source}: unsupported operators: {names}"
 
 
+def test_constants_given_as_numbers_are_buffers(source, target):
+    nodes = [
+        make_node("Constant", [], ["shift"], value_floats=[1.0, 2.0]),
+        make_node("Sum", ["X", "shift", "bias"], ["Y"]),
+    ]
+    saved(model_of(nodes, X, {"bias": torch.ones(2)}, ["Y"]), source)
+    assert list(round_trip(source, target, [sequence()]).state_dict()) == [
+        "weights.bias",
+        "constants.shift",
+    ]
+
+
+def test_a_sparse_initializer_stops_only_the_whole_model(source):
+    proto = sliced_weights()
+    parts = [
+        onnx.numpy_helper.from_array(x.numpy(), "few") for x in (torch.ones(1), torch.tensor([0]))
+    ]
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2**40]))
+    proto.graph.node.append(make_node("Neg", ["few"], ["other"]))
+    assert list(from_onnx(saved(proto, source))) == ["cell"]
+    with pytest.raises(ValueError, match="initializers must be dense"):
+        load_onnx(source)
+
+
 def test_a_loaded_model_freezes(source):
     model, x = load_onnx(saved(sliced_weights(), source)), sequence()
     torch.testing.assert_close(torch_ext.freeze(model)(x), model(x))

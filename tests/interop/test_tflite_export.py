@@ -101,7 +101,7 @@ def test_svdf_rank_is_not_memory(path):
     layer.weights_feature.data = torch.tensor([[1.0], [2.0]])
     layer.weights_time.data = torch.tensor([[1.0, 2, 3], [4, 5, 6]])
     to_tflite([layer], path)
-    assert operator_kinds(read_model(path)) == ["SVDF"]
+    assert operator_kinds(read_model(path)) == ["SVDF"] and from_tflite(path)["0"].bias is None
     interpreter = interpreter_for(path)
     outputs = [invoke(interpreter, x).item() for x in torch.tensor([1.0, 0, 0, 0]).view(4, 1, 1)]
     assert outputs == [15, 12, 9, 0]

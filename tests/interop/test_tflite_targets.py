@@ -157,6 +157,11 @@ def test_int8_sums_do_not_overflow(path, micro):
     torch.testing.assert_close(actual, expected, rtol=0, atol=expected.max().item() / 255)
 
 
+def test_int8_warns_of_a_cell_state_that_it_cannot_hold(path):
+    with pytest.warns(UserWarning, match="cell state of '0' reaches .* saturates at 64"):
+        to_tflite(counter(20), path, quantize="int8", calibration=[torch.zeros(99, INPUTS)])
+
+
 def test_int8_with_dead_weights_and_a_large_bias(path, micro):
     layers = [svdf(), nn.Linear(8, 3)]
     nn.init.zeros_(layers[0].weights_feature), nn.init.constant_(layers[0].bias, -1)

@@ -37,7 +37,11 @@ def _svdf(graph: Graph, stage: Stage, x: int) -> int:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation}")
     apart = graph.int8 and activation == "tanh"  # The integer kernel can only saturate.
-    weights = _constants(graph, stage)
+    kept: dict[str, torch.Tensor | None] = dict(stage.weights)
+    # TFLite Micro aborts without a bias.
+    if layer.bias is None and not (graph.micro or graph.int8 or stage.weights["bias"].any()):
+        kept["bias"] = None
+    weights = [graph.constant(f"{name}/{stem}", weight) for stem, weight in kept.items()]
     state = graph.state(f"{name}/state", [graph.shape(x)[0], stage.weights["weights_time"].numel()])
     options = schema.SVDFOptionsT(layer.rank, 0 if apart else ACTIVATIONS.index(activation))
     y = graph.operator("SVDF", [x, *weights, state], [graph.like(name, x, layer.units)], options)

@@ -99,7 +99,6 @@ def _stage(name: str, layer: Any) -> Stage:
         _refuse_unknown_options(layer)
     if kind is SVDF:
         weights = _copies(layer, "weights_feature", "weights_time", "bias")
-        # TFLite Micro aborts without a bias.
         weights.setdefault("bias", torch.zeros(layer.units, device="cpu"))
         return Stage(name, kind, layer, weights, activation_name(layer.activation or "identity"))
     if kind in (LSTM, nn.LSTM):

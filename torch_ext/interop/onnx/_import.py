@@ -33,7 +33,7 @@ def read_layers(file: File) -> dict[str, RecurrentStack]:
             _stored_inputs.store(layer, _constant_inputs(node, stored.constants, layer))
     if not layers:
         raise ValueError(
-            f"the model has no recurrent layer: no {' or '.join(STANDARD)} node. A cell that is "
+            f"the model has no recurrent layer: no node of {', '.join(STANDARD)}. A cell that is "
             f"unrolled or in a loop is not recognised{_advice(file)}"
         )
     return layers

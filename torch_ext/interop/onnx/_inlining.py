@@ -47,13 +47,14 @@ class _Inliner:
         return total
 
     def copy_graph(self, source: Any, target: Any, outer: Names, call: _Call) -> None:
-        if source.sparse_initializer:
-            raise ValueError("initializers must be dense, got a sparse one")
-        own = (each.name for each in (*source.input, *source.initializer))
+        sparse = [each.values for each in source.sparse_initializer]
+        own = (each.name for each in (*source.input, *source.initializer, *sparse))
         names = outer.new_child(self._fresh([*own, *_outputs(source)], call.suffix))
         for field in ("input", "initializer", "output"):
             for each in getattr(source, field):
                 self._add_copy(each, getattr(target, field), call).name = _renamed(each.name, names)
+        for values in sparse:  # Only its name is kept.
+            target.sparse_initializer.add().values.name = names[values.name]
         self._copy_nodes(source.node, target, names, call)
 
     def _copy_nodes(self, nodes: Iterable[Any], target: Any, names: Names, call: _Call) -> None:

@@ -83,6 +83,8 @@ class _Builder:
         return Step(f"the weight {name!r}", partial(codes_of, shape=shape), inputs, [name])
 
     def _body(self, graph: Any) -> Body:
+        if graph.sparse_initializer:
+            raise ValueError("initializers must be dense, got a sparse one")
         steps = []
         for node in graph.node:
             if any(node.output) and node.output[0] not in self._tensors:
@@ -97,6 +99,10 @@ class _Builder:
         inputs, outputs = self._keys(node.input), self._keys(node.output)
         if kind(node) in RECURRENT:
             return self._recurrent(node, label)
+        if kind(node) == "Constant":  # given as numbers; a buffer follows the model's device
+            value = to_torch(self._stored.constants.array(node.output[0]))
+            self.model._add(node.output[0], node.output[0], value)
+            return None
         bodies = [self._body(graph) for _, graph in sorted(subgraphs(node).items())]
         try:
             return Step(label, self._function(node), inputs, outputs, bodies)

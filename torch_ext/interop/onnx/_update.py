@@ -41,10 +41,10 @@ def _take_model(draft: "_Draft", model: Network) -> None:
     if model._fingerprint != file.fingerprint():
         raise ValueError("trained must come from load_onnx of this file, got another graph's")
     for key in model._members:
-        what, name = key
+        what, name = key if isinstance(key, tuple) else ("number", key)
         if what == "layer":
             draft.set_layer(file.writers[name], model._member(key))
-        elif model._member(key).is_floating_point():
+        elif what == "tensor" and model._member(key).is_floating_point():
             draft.set_tensor(name, model._member(key))
 
 
