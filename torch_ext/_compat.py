@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 PATHS: list[str] = []
 
@@ -163,6 +166,19 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
+
+
+def hooked_weights(module: torch.nn.Module) -> dict[str, Tensor]:
+    """What pruning and the older weight and spectral norms would set at the next eval call."""
+    weights = {}
+    for hook in forward_pre_hooks(module).values():
+        if isinstance(hook, BasePruningMethod):
+            weights[hook._tensor_name] = hook.apply_mask(module)
+        elif isinstance(hook, WeightNorm):
+            weights[hook.name] = hook.compute_weight(module)
+        elif isinstance(hook, SpectralNorm):
+            weights[hook.name] = hook.compute_weight(module, do_power_iteration=False)
+    return weights
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """to_tflite, checked in LiteRT's interpreter."""
 
 import pathlib
+from functools import partial
 
 import pytest
 import torch
 from tflite_helpers import interpreter_for, invoke, operator_kinds, read_model, run_stack
-from torch.nn import Linear
+from torch.nn import Linear, utils
+from torch.nn.utils import prune
 
 from torch_ext.interop import from_tflite, svdf_state_from_tflite, svdf_state_to_tflite, to_tflite
 from torch_ext.nn import GRU, LSTM, SVDF
@@ -130,6 +132,35 @@ def test_other_dtypes_parametrizations_and_shared_layers(path):
     assert_close(invoke(interpreter_for(path), x), run_stack([layer.float()] * 2, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "hook",
+    [partial(prune.l1_unstructured, amount=0.5), utils.weight_norm, utils.spectral_norm],
+    ids=["prune", "weight_norm", "spectral_norm"],
+)
+def test_weights_that_hooks_compute_are_not_stale(path, hook):
+    def make():
+        stack = torch.nn.ModuleList([LSTM(3, 4), torch.nn.LSTM(4, 4), Linear(4, 2)])
+        for layer, name in zip(stack, ["weight_hh_l0", "weight_ih_l0", "weight"], strict=True):
+            hook(layer, name)
+        return stack.eval()
+
+    layers, x = make(), torch.randn(4, 1, 3)
+    layers.load_state_dict(make().state_dict())
+    to_tflite(layers, path, steps=4)
+    assert_close(invoke(interpreter_for(path), x), run_stack(layers, x))
+
+
+def test_a_container_with_its_own_forward_is_reported(path):
+    class Residual(torch.nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    with pytest.warns(UserWarning, match=r"Residual \(layer '1'\) has a forward") as caught:
+        to_tflite(torch.nn.Sequential(LSTM(3, 4), Residual(Linear(4, 4))), path)
+    assert [each.filename for each in caught] == [__file__]
+
+
 def with_stored_state():
     layer = LSTM(3, 4)
     layer.register_buffer("initial_h", torch.ones(1, 1, 4))
@@ -140,7 +171,7 @@ def with_stored_state():
     ("make_layers", "error", "message"),
     [
         (lambda: [SVDF(3, 4, 2), GRU(4, 4)], TypeError, "got torch_ext.nn.gru.GRU as layer '1'"),
-        (lambda: torch.nn.GRU(3, 4), TypeError, "got torch.nn.modules.rnn.GRU$"),
+        (lambda: torch.nn.GRU(3, 4), TypeError, "no GRU operator.* got torch.nn.modules.rnn.GRU$"),
         (lambda: [], ValueError, "no recurrent layer"),
         (lambda: [Linear(3, 4)], ValueError, "no recurrent layer"),
         (lambda: [SVDF(3, 4, 2), Linear(5, 2)], ValueError, "'1': it takes 5 .* gives 4"),

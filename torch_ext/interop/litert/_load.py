@@ -152,7 +152,7 @@ def _is_weight(graph: Subgraph, slot: Slot, value: torch.Tensor) -> bool:
             return False
         if op.kind == "WHILE" and not value.any():
             return False
-    return value.dim() > 0 and value.numel() > 0
+    return value.dim() > 0 and value.numel() > 0 and bool(value.isfinite().all())
 
 
 def _check_options(op: Operator) -> None:

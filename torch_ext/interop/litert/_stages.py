@@ -1,5 +1,6 @@
 """Reads a user's stack of layers as it computes in eval mode, without changing it."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from torch_ext import _compat
 from torch_ext._activations import ActivationLike
-from torch_ext.interop._layers import located
+from torch_ext.interop._layers import caller_level, located
 from torch_ext.nn import LSTM, SVDF
 
 _SKIPPED = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
@@ -78,6 +79,7 @@ def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(item, nn.Module) and type_before_parametrizations(item) in _TYPES:
         yield name or "0", item
     elif isinstance(item, Iterable) and not isinstance(item, (str, Tensor)):
+        _warn_of_own_forward(item, name)
         container = (
             _compat.children(item) if isinstance(item, (nn.Sequential, nn.ModuleDict)) else item
         )
@@ -86,10 +88,23 @@ def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
         ):
             yield from _flatten(child, f"{name}.{key}" if name else str(key))
     else:
+        mode = getattr(item, "mode", None)
+        cause = f"TFLite has no {mode} operator: " if mode == "GRU" else ""
         raise TypeError(
-            f"layers must be torch_ext.nn's SVDF or LSTM, or torch.nn's "
+            f"{cause}layers must be torch_ext.nn's SVDF or LSTM, or torch.nn's "
             f"{', '.join(each.__name__ for each in _TYPES[2:])}; got "
             f"{type(item).__module__}.{type(item).__name__}{name and f' as layer {name!r}'}"
+        )
+
+
+def _warn_of_own_forward(container: Any, name: str) -> None:
+    """Not an error, since a Sequential needs one just to drop the recurrent layers' states."""
+    forward = getattr(type(container), "forward", nn.Module.forward)
+    if forward not in (nn.Module.forward, nn.Sequential.forward):
+        warnings.warn(
+            f"{type(container).__name__}{name and f' (layer {name!r})'} has a forward of its own, "
+            "but the file only runs its layers in order. If that is right, pass them as a list",
+            stacklevel=caller_level(),
         )
 
 
@@ -120,7 +135,8 @@ def _refuse_unknown_options(layer: SVDF | LSTM) -> None:
 
 
 def _copies(layer: Any, *names: str) -> dict[str, Tensor]:
-    found = {name: getattr(layer, name, None) for name in names}
+    fresh = _compat.hooked_weights(layer)  # The attributes date from the layer's last call.
+    found = {name: fresh.get(name, getattr(layer, name, None)) for name in names}
     return {name: w.detach().to("cpu", torch.float32) for name, w in found.items() if w is not None}
 
 
