@@ -1,6 +1,8 @@
 """Exports models and runs them in ONNX Runtime. Importing this skips a test without the extra."""
 
 import copy
+import io
+import warnings
 from collections import Counter
 
 import pytest
@@ -31,6 +33,17 @@ def export(model, inputs, dynamic_dims=None):
     program = torch.onnx.export(model.eval(), (list(inputs),), dynamic_shapes=shapes, verbose=False)
     onnx.checker.check_model(program.model_proto, full_check=True)
     return program.model_proto
+
+
+def export_by_tracing(model, inputs, dynamic_dims):
+    """With the older exporter, which wrote most files in use. It takes only torch.nn's layers."""
+    names = [f"input{index}" for index in range(len(inputs))]
+    axes = {n: {d: f"{n}_{d}" for d in dims} for n, dims in zip(names, dynamic_dims, strict=True)}
+    with warnings.catch_warnings(), io.BytesIO() as file:
+        warnings.simplefilter("ignore")
+        options = {"input_names": names, "dynamic_axes": axes, "opset_version": 17}
+        torch.onnx.export(model.eval(), (list(inputs),), file, dynamo=False, **options)
+        return onnx.load_model_from_string(file.getvalue())
 
 
 def run(proto, inputs):

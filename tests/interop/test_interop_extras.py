@@ -1,7 +1,12 @@
-"""The ONNX and LiteRT packages are optional."""
+"""What interop imports: the ONNX and LiteRT packages are optional, and there is no circle."""
 
+import ast
+import graphlib
 import subprocess
 import sys
+from pathlib import Path
+
+import torch_ext
 
 SCRIPT = """
 import sys
@@ -28,3 +33,18 @@ def test_extras_load_on_demand_and_say_what_to_install():
     extras = ["onnx", "finetune", "litert", "litert", "litert", "onnx"]
     for line, extra in zip(result.stdout.splitlines(), extras, strict=True):
         assert f'pip install ".[{extra}]"' in line
+
+
+def test_no_import_circle_even_inside_functions():
+    folder = Path(torch_ext.interop.__file__).parent
+    imports = {
+        ".".join(path.relative_to(folder.parents[1]).with_suffix("").parts): {
+            name
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            for name in (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+        }
+        for path in folder.rglob("*.py")
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert "torch_ext.interop.onnx._load" in order

@@ -80,7 +80,12 @@ CELLS = {
     "rnn_stack": (lambda: RNN(3, 4, 2, "relu", bidirectional=True, batch_first=True), {"RNN": 2}),
     "rnn_clip": (lambda: RNN(3, 4, bias=False, reverse=True, clip=0.5), {"RNN": 1}),
     "rnn_foreign_function": (lambda: RNN(3, 4, activations=["elu"]), {"Scan": 1}),
-    "gru_ba_zoneout": (lambda: GRU(3, 4, layer_norm="ba", zoneout=0.2), {"Scan": 1}),
+    "gru_ba_zoneout": (
+        lambda: GRU(3, 4, layer_norm="ba", layer_norm_eps=0.1, zoneout=0.2),
+        {"Scan": 1},
+    ),
+    "rnn_zoneout": (lambda: RNN(3, 4, zoneout=0.3, recurrent_dropout=0.5), {"Scan": 1}),
+    "lstm_layer_norm_eps": (lambda: LSTM(3, 4, layer_norm=True, layer_norm_eps=0.1), {"Scan": 1}),
     "lstm_recurrent_dropout": (lambda: LSTM(3, 4, recurrent_dropout=0.5), {"LSTM": 1}),
     "svdf": (lambda: SVDF(3, 4, 5, rank=2, batch_first=True), {"Conv": 1}),
     "svdf_no_memory": (lambda: SVDF(3, 4, 1, bias=False, activation=None), {"Conv": 1}),

@@ -11,6 +11,7 @@ from onnx_helpers import (
     assert_same_results,
     constant_node,
     export,
+    export_by_tracing,
     graph_of,
     model_of,
     onnx,
@@ -198,32 +199,43 @@ def test_names_follow_the_graph_and_never_collide(load):
     assert torch.equal(torch.get_rng_state(), seed)
 
 
-def test_our_own_export_comes_back(tmp_path):
-    layer = torch_ext.nn.LSTM(64, 48, bidirectional=True, peephole=True, coupled=True).eval()
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("LSTM", {"peephole": True, "coupled": True}), ("RNN", {"nonlinearity": "relu"})],
+)
+def test_our_own_export_comes_back(tmp_path, kind, options):
+    layer = getattr(torch_ext.nn, kind)(64, 48, bidirectional=True, **options).eval()
     torch.onnx.export(layer, (torch.randn(5, 2, 64),), tmp_path / "model.onnx", verbose=False)
     (loaded,) = from_onnx(str(tmp_path / "model.onnx")).values()
     torch.testing.assert_close(loaded.state_dict(), layer.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded(x := torch.randn(7, 3, 64)), layer(x))
 
 
-@pytest.mark.parametrize("num_layers", [1, 2])
+REPEATS = {
+    "expand": lambda h, batch: h.expand(-1, batch, -1),
+    "repeat": lambda h, batch: h.repeat(1, batch, 1),
+    "full": lambda h, batch: h.new_full((len(h), batch, SIZE), 0.5),
+    "broadcast_to": lambda h, batch: torch_ext.broadcast_to(h, [-1, batch, -1]),
+}
+
+
 @pytest.mark.parametrize(
-    "repeat",
+    ("repeat", "exporter", "num_layers"),
     [
-        lambda h, batch: h.expand(-1, batch, -1),
-        lambda h, batch: h.repeat(1, batch, 1),
-        lambda h, batch: torch_ext.broadcast_to(h, [-1, batch, -1]),
-        lambda h, batch: h.new_full((len(h), batch, SIZE), 0.5),
+        ("expand", export, 1),
+        *((name, export, 2) for name in REPEATS),
+        *((name, export_by_tracing, n) for name in ("expand", "repeat", "full") for n in (1, 2)),
     ],
-    ids=["expand", "repeat", "broadcast_to", "full"],
 )
-def test_a_learned_state_repeated_over_a_live_batch(load, repeat, num_layers):
+def test_a_learned_state_repeated_over_a_live_batch(load, repeat, exporter, num_layers):
     def call(layers, x):
-        return layers[0](x, repeat(layers[1][0], x.shape[1]))[0]
+        return layers[0](x, REPEATS[repeat](layers[1][0], x.shape[1]))[0]
 
     h = torch.nn.ParameterList([torch.randn(num_layers, 1, SIZE)])
-    model = Wrapped(call, torch.nn.ModuleList([torch_ext.nn.GRU(INPUTS, SIZE, num_layers), h]))
+    gru = (torch_ext.nn if exporter is export else torch.nn).GRU(INPUTS, SIZE, num_layers)
+    model = Wrapped(call, torch.nn.ModuleList([gru, h]))
     output = x = torch.randn(7, 6, INPUTS)
-    for layer in load(export(model, [X["X"]], [[0, 1]])).values():
+    for layer in load(exporter(model, [X["X"]], [[0, 1]])).values():
         output = layer(output)[0]
     torch.testing.assert_close([output], model([x]))
 

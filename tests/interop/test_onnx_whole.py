@@ -10,6 +10,7 @@ from onnx_helpers import (
     Wrapped,
     constant_node,
     export,
+    export_by_tracing,
     graph_of,
     model_of,
     onnx,
@@ -276,6 +277,37 @@ def test_dynamic_quantisation(exported, source, target, per_channel):
     assert len(list(model.parameters())) == 12
 
 
+@pytest.mark.filterwarnings("ignore:.*(_check_is_size|_flat_weights)")  # from torch.nn.LSTM
+@pytest.mark.parametrize("exporter", [export, export_by_tracing])
+def test_a_tagger_of_torch_s_layers(source, target, exporter):
+    def call(layers, words):
+        embedding, front, lstm, norm, scores = layers
+        x = lstm(front(embedding(words).transpose(1, 2)).transpose(1, 2))[0]
+        return scores(norm(x.transpose(1, 2)).transpose(1, 2)).log_softmax(-1)
+
+    nn = torch.nn
+    front = nn.Sequential(nn.Conv1d(6, 5, 3, padding=1), nn.BatchNorm1d(5), nn.ReLU())
+    lstm = nn.LSTM(5, 4, 2, bidirectional=True, batch_first=True)
+    layers = nn.ModuleList([nn.Embedding(9, 6), front, lstm, nn.BatchNorm1d(8), nn.Linear(8, 3)])
+    for tensor in layers[3].state_dict().values():  # Exporters merge tensors that are equal.
+        tensor.copy_(0.5 + torch.rand(tensor.shape))
+    saved(exporter(Wrapped(call, layers), [torch.randint(9, (2, 5))], [[0]]), source)
+    model = round_trip(source, target, [torch.randint(9, (3, 5))])
+    assert len(model.layers) == 2 and len(model.weights) == 7
+
+
+def test_a_quantised_embedding_is_a_weight(source, target):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    gru = torch_ext.nn.GRU(6, 4, batch_first=True)
+    layers = torch.nn.ModuleList([torch.nn.Embedding(9, 6), gru])
+    model, words = Wrapped(lambda x, words: x[1](x[0](words))[0], layers), torch.randint(9, (2, 5))
+    quantization.quantize_dynamic(saved(export(model, [words]), target), source)
+    kinds = [node.op_type for node in onnx.load(source).graph.node]
+    assert kinds[:3] == ["Gather", "Transpose", "DequantizeLinear"]
+    (table,) = round_trip(source, target, [words], tolerance=0.03).weights.values()
+    assert table.shape == (9, 6)
+
+
 def test_static_quantisation_keeps_its_scales(source, target):
     nodes = [
         make_node("QuantizeLinear", ["X", "step", "zero"], ["x_codes"]),
@@ -298,7 +330,7 @@ def test_static_quantisation_keeps_its_scales(source, target):
 def test_half_precision_stays_half_and_finite(source, target):
     nodes = [make_node("Cast", ["half"], ["w"], to=1), make_node("Mul", ["X", "w"], ["Y"])]
     model = load_onnx(saved(model_of(nodes, X, {"half": torch.ones(2).half()}, ["Y"]), source))
-    model.float().weights["half_0"].data[0] = 3
+    model.weights["half_0"].data[0] = 3
     update_onnx(source, model, target)
     assert (
         onnx.load(target).graph.initializer[0].raw_data
@@ -308,6 +340,42 @@ def test_half_precision_stays_half_and_finite(source, target):
         model.weights["half_0"].data[0] = value
         with pytest.raises(ValueError, match="'half' must stay finite as float16"):
             update_onnx(source, model, target)
+
+
+def test_a_half_file_trains_in_float32(source, target):
+    node, values = cell("GRU")
+    half, one = onnx.TensorProto.FLOAT16, onnx.numpy_helper.from_array(torch.ones(1).half().numpy())
+    nodes = [
+        node,
+        make_node("ConstantOfShape", ["square"], ["ones"], value=one),
+        make_node("MatMul", ["Y", "ones"], ["sums"]),
+        make_node("Cast", ["other"], ["narrow"], to=half),
+        make_node("MatMul", ["narrow", "weight"], ["product"]),
+        make_node("Add", ["sums", "product"], ["Z"]),
+    ]
+    values = {name: x.half() for name, x in (values | {"weight": torch.randn(2, SIZE)}).items()}
+    feeds = {"X": sequence().half(), "other": torch.rand(1, 2)}
+    proto = model_of(nodes, feeds, values | {"square": torch.tensor([SIZE, SIZE])}, ["Z"])
+    proto.graph.output[0].type.tensor_type.elem_type = half
+    model = load_onnx(saved(proto, source))
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+    train(model, feeds.values())
+    update_onnx(source, model, target)
+    assert without_values(onnx.load(target)) == without_values(proto)
+    (expected,) = run(onnx.load(target), feeds.values())
+    torch.testing.assert_close(model(*feeds.values()), expected.float(), rtol=0, atol=5e-3)
+
+
+def test_a_mask_is_no_weight_and_a_scalar_trains_on_request(source, target):
+    nodes = [make_node("Add", ["X", "mask"], ["a"]), make_node("Exp", ["a"], ["b"])]
+    nodes.append(make_node("Mul", ["b", "gain"], ["Y"]))
+    values = {"mask": torch.tensor([0, -torch.inf]), "gain": torch.tensor(2.0)}
+    model, x = load_onnx(saved(model_of(nodes, X, values, ["Y"]), source)), sequence()
+    assert not model.weights
+    model.constants.gain = torch.nn.Parameter(model.constants.gain)
+    train(model, [x])
+    update_onnx(source, model, target)
+    assert_runs_like(target, model, [x])
 
 
 def perturbed(layers):

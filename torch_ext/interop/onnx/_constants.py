@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -106,11 +107,30 @@ class Constants:
                 if value in self.file.tensors or value in self._arrays:
                     continue
                 node = self.file.writers.get(value)
-                if node is None or node.op_type.startswith(_RANDOM) or subgraphs(node):
+                if node is None or _is_opaque(node):
                     return None
                 if not (live_size and self._is_live_shape(node)):
                     pending += [(input, False) for input in node.input]
         return found
 
     def _is_live_shape(self, node: Any) -> bool:
-        return kind(node) == "Shape" and self._ancestry(node.input[0]) is None
+        return kind(node) == "Shape" and node.input[0] in self._live
+
+    @cached_property
+    def _live(self) -> set[str]:
+        """The values that depend on more than the shapes of the model's inputs."""
+        file = self.file
+        read = (name for name in file.readers if name and name not in file.tensors)
+        pending = [x for x in read if x not in file.writers or _is_opaque(file.writers[x])]
+        live = set(pending)
+        while pending:
+            for node, _ in file.readers[pending.pop()]:
+                new = set() if kind(node) == "Shape" else set(node.output) - live - {""}
+                live |= new
+                pending += new
+        return live
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether its inputs leave its results open."""
+    return node.op_type.startswith(_RANDOM) or bool(subgraphs(node))

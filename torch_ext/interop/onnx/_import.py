@@ -6,23 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from torch_ext.interop import _stored_inputs
-from torch_ext.interop._layers import caller_level, check_shape, located, unused_name, with_weights
+from torch_ext.interop._layers import caller_level, check_shape, located, unused_name
 from torch_ext.interop.onnx._constants import Constants
-from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._modules import (
-    INPUTS,
-    RECURRENT,
-    STANDARD,
-    empty_layer,
-    parameters_of,
-    weight_inputs,
-)
-from torch_ext.interop.onnx._protos import attributes_of, kind
+from torch_ext.interop.onnx._modules import INPUTS, STANDARD, read_layer
 from torch_ext.interop.onnx._stored import Stored
 from torch_ext.nn._stack import RecurrentStack
 
-_CELLS_OF_ANY_DOMAIN = (*STANDARD, "RNN", "AttnLSTM", "DynamicQuantizeLSTM")
+_CELLS_OF_ANY_DOMAIN = (*STANDARD, "AttnLSTM", "DynamicQuantizeLSTM")
 
 
 def read_layers(file: File) -> dict[str, RecurrentStack]:
@@ -57,25 +48,6 @@ def named_nodes(file: File) -> dict[str, Any]:
         if node.op_type in _CELLS_OF_ANY_DOMAIN:
             nodes[unused_name(node.name or f"{node.op_type}_{len(nodes)}", nodes)] = node
     return nodes
-
-
-def read_layer(node: Any, stored: Stored) -> RecurrentStack:
-    if kind(node) not in RECURRENT:
-        raise ValueError(
-            f"only the standard operators {', '.join(STANDARD)} and {QUANTISED_LSTM} have a "
-            "torch_ext module"
-        )
-    tensors = {}
-    for name, position in weight_inputs(node).items():
-        value = node.input[position]
-        if kind(node) == QUANTISED_LSTM and value in stored.quantised:
-            tensors[name] = stored.read(value).mT
-        elif (tensor := stored.constants.tensor(value)) is not None:
-            tensors[name] = tensor
-        else:
-            raise ValueError(f"{name} must be a constant, but {value!r} is only known at run time")
-    layer = empty_layer(kind(node), attributes_of(node), tensors)
-    return with_weights(layer, parameters_of(layer, tensors))
 
 
 def _constant_inputs(node: Any, constants: Constants, layer: RecurrentStack) -> dict[str, Tensor]:

@@ -20,13 +20,14 @@ from torch_ext.interop._network import (
     reads,
     refuse_unsupported,
 )
-from torch_ext.interop.onnx import _import, _recurrent, kernels
+from torch_ext.interop.onnx import _recurrent, kernels
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._converter import converted
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._modules import RECURRENT, weight_inputs
+from torch_ext.interop.onnx._half import is_half, widened, widened_node
+from torch_ext.interop.onnx._modules import RECURRENT, read_layer, weight_inputs
 from torch_ext.interop.onnx._origins import are_private, origin, upstream
-from torch_ext.interop.onnx._protos import attributes_of, kind, subgraphs, to_torch
+from torch_ext.interop.onnx._protos import attributes_of, kind, label_of, subgraphs, to_torch
 from torch_ext.interop.onnx._stored import Stored
 from torch_ext.interop.onnx.kernels._quantised import codes_of
 
@@ -63,7 +64,9 @@ class _Builder:
         refuse_unsupported(self._unsupported)
         wanted = {*main.outputs, *(key for step in main.steps for key in reads(step))}
         decoders = needed([self._decoder(name) for name in self._stored.quantised], wanted)
-        self.model._main = main._replace(steps=[*decoders, *main.steps])
+        halves = [each.name for each in inputs if is_half(each.dtype)]
+        casts = [Step(f"input {name!r}", widened, [name], [name]) for name in halves]
+        self.model._main = main._replace(steps=[*casts, *decoders, *main.steps])
         self.model._fingerprint = file.fingerprint()
         self._add_tensors(wanted)
         check_order(self.model._main, set(self.model._members))
@@ -88,8 +91,7 @@ class _Builder:
         steps = []
         for node in graph.node:
             if any(node.output) and node.output[0] not in self._tensors:
-                label = f"{kind(node)} node {node.name or node.output[0]!r}"
-                with located(label):
+                with located(label := label_of(node)):
                     steps.append(self._step(node, label))
         inputs = [value.name for value in graph.input if value.name not in self._tensors]
         outputs = self._keys(value.name for value in graph.output)
@@ -114,7 +116,7 @@ class _Builder:
         if kind(node) not in kernels.KERNELS:
             if subgraphs(node):
                 raise NotImplementedError
-            return converted(node, self._file.opset)
+            return converted(widened_node(node), self._file.opset)
         own = {n: x for n, x in attributes_of(node).items() if n not in subgraphs(node)}
         attributes = {**own, "opset": self._file.opset, "outputs": len(node.output)}
         kernels.check(kind(node), attributes)
@@ -127,7 +129,7 @@ class _Builder:
             return Step(label, function, inputs, outputs)
         key = ("layer", next(filter(None, outputs)))
         name = node.name or f"{node.op_type}_{len(self.model.layers)}"
-        self.model._add(key, name, _import.read_layer(node, self._stored))
+        self.model._add(key, name, widened(read_layer(node, self._stored)))
         return Step(label, _recurrent.with_layer, [key, inputs[0], *inputs[4:7]], outputs)
 
     def _owns_its_weights(self, node: Any) -> bool:
@@ -160,10 +162,11 @@ class _Builder:
         for name in self._file.tensors:
             if ("tensor", name) in wanted:
                 with located(f"tensor {name!r}"):
-                    value = self._stored.read(name)
+                    value = widened(self._stored.read(name))
                 is_weight = (
                     value.is_floating_point()
                     and value.numel() > 0
+                    and value.isfinite().all()  # not a mask
                     and (value.dim() > 0 or name in slopes)
                     and name not in settings
                     and (name not in states or value.any())

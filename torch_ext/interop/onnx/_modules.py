@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ext import nn
 from torch_ext._activations import Activation, ActivationLike
 from torch_ext.cells import CELLS
-from torch_ext.interop._layers import caller_level, check_shape, first_layer_weights
+from torch_ext.interop._layers import caller_level, check_shape, first_layer_weights, with_weights
 from torch_ext.interop.onnx._conventions import (
     ACTIVATIONS,
     DIRECTIONS,
@@ -20,6 +20,8 @@ from torch_ext.interop.onnx._conventions import (
     reorder,
     without_candidate,
 )
+from torch_ext.interop.onnx._protos import attributes_of, kind
+from torch_ext.interop.onnx._stored import Stored
 from torch_ext.nn._stack import SUFFIXES, RecurrentStack
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -35,12 +37,31 @@ def weight_inputs(node: Any) -> dict[str, int]:
     return {name: at for at, (name, value) in enumerate(given) if value and name in WEIGHTS}
 
 
+def read_layer(node: Any, stored: Stored) -> RecurrentStack:
+    if kind(node) not in RECURRENT:
+        raise ValueError(
+            f"only the standard operators {', '.join(STANDARD)} and {QUANTISED_LSTM} have a "
+            "torch_ext module"
+        )
+    tensors = {}
+    for name, position in weight_inputs(node).items():
+        value = node.input[position]
+        if kind(node) == QUANTISED_LSTM and value in stored.quantised:
+            tensors[name] = stored.read(value).mT
+        elif (tensor := stored.constants.tensor(value)) is not None:
+            tensors[name] = tensor
+        else:
+            raise ValueError(f"{name} must be a constant, but {value!r} is only known at run time")
+    layer = empty_layer(kind(node), attributes_of(node), tensors)
+    return with_weights(layer, parameters_of(layer, tensors))
+
+
 def empty_layer(
-    kind: str, given: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    op_type: str, given: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> RecurrentStack:
     """A layer on the meta device, for a node with these attributes and weights."""
     # Each attribute is popped where it takes effect, so that none goes unnoticed.
-    attributes, cell = dict(given), RECURRENT[kind]
+    attributes, cell = dict(given), RECURRENT[op_type]
     attributes.pop("output_sequence", None)  # Before opset 7 it said whether Y may be left out.
     direction = _choice(attributes, "direction", DIRECTIONS)
     count = 2 if direction == "bidirectional" else 1

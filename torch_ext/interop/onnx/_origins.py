@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._protos import kind
+from torch_ext.interop.onnx._protos import MOVERS, kind
 from torch_ext.interop.onnx._stored import Stored
 
 _KEEPERS = ("Identity", "Cast", "CastLike", "DequantizeLinear")
-_MOVERS = (
-    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
-    *("Transpose", "Unsqueeze"),
-)
 
 
 class Origin(NamedTuple):
@@ -25,7 +21,7 @@ class Origin(NamedTuple):
 
 def data_inputs(node: Any) -> list[str]:
     """The inputs whose elements it passes on. There are none if it computes."""
-    if kind(node) not in (*_KEEPERS, *_MOVERS):
+    if kind(node) not in (*_KEEPERS, *MOVERS):
         return []
     return list(node.input if kind(node) == "Concat" else node.input[:1])
 

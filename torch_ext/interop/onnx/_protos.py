@@ -8,11 +8,20 @@ from onnx import helper
 from torch import Tensor
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# The operators that only rearrange elements: those of their first input, or of all for Concat.
+MOVERS = (
+    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+    *("Transpose", "Unsqueeze"),
+)
 
 
 def kind(node: Any) -> str:
     """The operator's name, after its domain unless that is the standard one."""
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def label_of(node: Any) -> str:
+    return f"{kind(node)} node {node.name or next(filter(None, node.output), '')!r}"
 
 
 def attributes_of(node: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch_ext.interop._layers import caller_level
 from torch_ext.interop.onnx._constants import Constants
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._file import File, number_of
-from torch_ext.interop.onnx._protos import attributes_of, kind, to_torch
+from torch_ext.interop.onnx._protos import MOVERS, attributes_of, kind, to_torch
 
 
 class Quantisation(NamedTuple):
@@ -96,9 +96,7 @@ class Stored:
                 if codes in tensors:
                     yield codes, Quantisation(scale, zero, [tensors[codes].dims[0], 1, -1])
         elif kind(node) == "DequantizeLinear" and not attributes_of(node).get("block_size"):
-            codes, source = inputs[0], self.file.writers.get(inputs[0])
-            if source is not None and kind(source) == "Gather" and self._is_single(inputs[1]):
-                codes = source.input[0]  # an embedding
+            codes = self._before_moves(inputs[0]) if self._is_single(inputs[1]) else inputs[0]
             if codes in tensors:
                 shape = self._along(codes, attributes_of(node).get("axis", 1))
                 yield codes, Quantisation(inputs[1], inputs[2], shape)
@@ -106,6 +104,15 @@ class Stored:
             shape = self._along(inputs[1], -1 if kind(node) == "MatMulInteger" else 0)
             if scale := self._scale_after(node.output[0]):
                 yield inputs[1], Quantisation(scale, inputs[3], shape)
+
+    def _before_moves(self, codes: str) -> str:
+        """An embedding's codes are gathered, and perhaps transposed, before they are decoded."""
+        seen = set()
+        while codes not in seen and (node := self.file.writers.get(codes)) is not None:
+            seen.add(codes)
+            if kind(node) in MOVERS and kind(node) != "Concat":
+                codes = node.input[0]
+        return codes
 
     def _along(self, name: str, axis: int) -> list[int]:
         rank = len(self.file.tensors[name].dims)

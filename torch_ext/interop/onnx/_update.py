@@ -14,10 +14,10 @@ from torch_ext.interop._network import Network
 from torch_ext.interop.onnx import _external
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._file import File, parse
-from torch_ext.interop.onnx._import import named_nodes, read_layer
-from torch_ext.interop.onnx._modules import node_weights_of, weight_inputs
+from torch_ext.interop.onnx._import import named_nodes
+from torch_ext.interop.onnx._modules import node_weights_of, read_layer, weight_inputs
 from torch_ext.interop.onnx._origins import Origin, are_private, origin
-from torch_ext.interop.onnx._protos import kind, tensors_in
+from torch_ext.interop.onnx._protos import kind, label_of, tensors_in
 from torch_ext.interop.onnx._stored import Stored
 
 # A layer may differ from its node in these and still compute the same.
@@ -41,11 +41,11 @@ def _take_model(draft: "_Draft", model: Network) -> None:
     if model._fingerprint != file.fingerprint():
         raise ValueError("trained must come from load_onnx of this file, got another graph's")
     for key in model._members:
-        what, name = key if isinstance(key, tuple) else ("number", key)
-        if what == "layer":
-            draft.set_layer(file.writers[name], model._member(key))
-        elif what == "tensor" and model._member(key).is_floating_point():
-            draft.set_tensor(name, model._member(key))
+        match key:
+            case ("layer", output):
+                draft.set_layer(file.writers[output], model._member(key))
+            case ("tensor", name) if model._member(key).is_floating_point():
+                draft.set_tensor(name, model._member(key))
 
 
 def _take_layers(draft: "_Draft", layers: Mapping[str, Any]) -> None:
@@ -78,7 +78,7 @@ class _Draft:
             self.tensors[name] = value.cpu().double()
 
     def set_layer(self, node: Any, layer: Any) -> None:
-        label = f"{node.op_type} node {node.name or node.output[0]!r}"
+        label = label_of(node)
         with located(label):
             original = read_layer(node, self.stored)
             _check_alike(layer, original)
