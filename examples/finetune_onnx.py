@@ -16,7 +16,7 @@ from typing import Any
 import numpy
 import torch
 from devices import add_device_flag
-from progress import show_progress
+from progress import escape_unprintable, show_progress
 from torch import Tensor
 
 import torch_ext
@@ -105,7 +105,11 @@ def read_calls(path: Path, model: Any, state: Call, device: Any) -> list[Call]:
         raise ValueError(f"--data must hold as many calls in each array, 2 or more; got {counts}")
     if broken := [name for name, array in arrays.items() if not array.isfinite().all()]:
         raise ValueError(f"--data must be finite, got NaN or infinity in {broken}")
-    columns = [array.to(dtypes.get(name, torch.float32)) for name, array in arrays.items()]
+    dtypes |= dict.fromkeys(targets, torch.float32)
+    for name, array in arrays.items():
+        if not torch.can_cast(array.dtype, dtypes[name]):
+            raise ValueError(f"--data must hold {name!r} as {dtypes[name]}, got {array.dtype}")
+    columns = [array.to(dtypes[name]) for name, array in arrays.items()]
     return [dict(zip(arrays, call, strict=True)) for call in zip(*columns, strict=True)]
 
 
@@ -192,6 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     add_device_flag(parser)
     args = parser.parse_args(argv)
+    escape_unprintable()
     for flag in ("window", "rate", "epochs"):
         if not getattr(args, flag) > 0:
             parser.error(f"--{flag} must be above 0, got {getattr(args, flag)}")

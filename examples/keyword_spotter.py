@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 from devices import add_device_flag
-from progress import show_progress
+from progress import escape_unprintable, show_progress
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -96,7 +96,8 @@ def log_mel(samples: Tensor, rate: int) -> Tensor:
 
 
 def read_features(path: Path) -> Tensor:
-    channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    with path.open("rb") as file:  # By itself, soundfile cannot open a name that is not UTF-8.
+        channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
     if rate < 2 * TOP_HERTZ:
         raise ValueError(f"{path} must be sampled at {2 * TOP_HERTZ} Hz or more, got {rate} Hz")
     samples = torch.from_numpy(channels).mean(1)
@@ -108,9 +109,8 @@ def read_features(path: Path) -> Tensor:
 def reason_to_skip(path: Path, split: Path) -> str | None:
     if path.suffix.lower() != ".wav" or path.parent.parent != split:
         return "not <label>/*.wav"
-    if path.stat().st_size == 0 or soundfile.info(path).frames == 0:
-        return "empty"
-    return None
+    with path.open("rb") as file:
+        return "empty" if path.stat().st_size == 0 or soundfile.info(file).frames == 0 else None
 
 
 def find_recordings(folder: Path, name: str) -> list[Path]:
@@ -238,6 +238,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--int8", type=Path, metavar="FILE", help="write it in int8, for TFLite Micro (the same)"
     )
     args = parser.parse_args(argv)
+    escape_unprintable()
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
     for flag, path in (("--tflite", args.tflite), ("--int8", args.int8)):

@@ -1,5 +1,6 @@
-"""The examples' progress bar."""
+"""What the examples share for printing."""
 
+import io
 import sys
 
 WIDTH = 24
@@ -13,3 +14,9 @@ def show_progress(title: str, step: int, steps: int, loss: float) -> None:
         print(line, flush=True)
     elif sys.stdout.isatty():
         print(line, end="\r", flush=True)
+
+
+def escape_unprintable() -> None:
+    """Output that Windows sends to a file has an encoding that lacks most scripts."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

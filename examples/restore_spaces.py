@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from progress import show_progress
+from progress import escape_unprintable, show_progress
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
@@ -146,6 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cell.add_argument("--layer-norm", nargs="?", const="ba", choices=["ba"])
     cell.add_argument("--layer-norm-eps", type=float, metavar="EPS")
     args = parser.parse_args(argv)
+    escape_unprintable()
     options = {name: vars(args)[name] for name in CELL_OPTIONS if vars(args)[name] is not None}
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")

@@ -1,6 +1,7 @@
 """The examples, end to end on tiny generated data."""
 
 import importlib
+import io
 import itertools
 import math
 import re
@@ -60,6 +61,13 @@ def test_restore_spaces_reads_other_spellings_alike(restore):
     for encoding in ("cp1252", "utf-16"):
         content = TEXT.replace("\n", "\r\n").encode(encoding)
         assert restore(content, "--encoding", encoding).split("training step")[0] == want
+
+
+def test_restore_spaces_prints_to_a_file_that_lacks_its_letters(restore, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", log := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    restore(TEXT.replace("é", "я").encode())
+    log.flush()
+    assert rb"\u044f" in log.buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -134,6 +142,14 @@ def test_keyword_spotter_takes_an_untidy_folder(spotter, tones, capsys):
     with pytest.raises(SystemExit):
         spotter.main([str(tones)])
     assert "got none for ['lo']" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_keyword_spotter_takes_a_name_that_is_not_utf_8(spotter, tones, capsys):
+    (tones / "test/hi/FLOAT.wav").rename(tones / "test/hi/A\udce9.wav")
+    spotter.main([str(tones), "--epochs", "1"])
+    printed = capsys.readouterr().out
+    assert "6 test recordings" in printed and r"A\udce9.wav" in printed
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu"])
@@ -234,6 +250,7 @@ def test_finetune_makes_up_data(finetune, tmp_path):
         ([], {"x": FRAMES, "y": TARGETS[:, 0]}, "must have the output's shape"),
         ([], {"x": FRAMES[:, 0], "y": TARGETS}, "input 'x' must have 3 dims"),
         ([], {"x": FRAMES * math.inf, "y": TARGETS}, "must be finite"),
+        ([], {"x": FRAMES + 1j, "y": TARGETS}, "'x' as torch.float32, got torch.complex128"),
         (["--data", __file__], {}, "from numpy.savez"),
         (["--carry", "h", "next"], {}, "--carry must name"),
     ],

@@ -22,7 +22,7 @@ def parse(data: bytes) -> Any:
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError as error:
-        raise ValueError(f"the ONNX file is truncated or damaged ({error})") from error
+        raise ValueError(f"the file is truncated, damaged or not ONNX ({error})") from error
     if not (model.HasField("graph") and model.opset_import):
         raise ValueError("the ONNX file is truncated: it lacks its graph or its opset")
     return model
