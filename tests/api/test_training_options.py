@@ -138,6 +138,11 @@ def test_a_probability_near_one_or_of_zero(calls):
     assert calls[0]["zoneout_mask"].eq(1).all()
 
 
+def test_zoneout_of_zero_draws_no_mask(calls):
+    nn.LSTM(1, 9, zoneout=(0, 0.0))(torch.zeros(2, 5, 1))
+    assert calls == [{}]
+
+
 @every_cell
 @pytest.mark.parametrize("form", ["jagged", "packed", "unbatched"])
 def test_every_form_of_a_stack(name, form, device):
@@ -311,6 +316,7 @@ def test_the_epsilon_of_nnapi_s_form(device):
         ("GRU", {"recurrent_dropout": 1.0}, r"recurrent_dropout must be .* \[0, 1\), got 1.0"),
         ("RNN", {"recurrent_dropout": None}, "recurrent_dropout must be"),
         ("LSTMCell", {"zoneout": (0.1, torch.nan)}, "zoneout must be .* got nan"),
+        ("LSTM", {"zoneout": torch.zeros(2)}, "zoneout must be .* got tensor"),
         ("GRU", {"zoneout": (0.1, 0.2)}, r"one for each state \(h\)"),
         ("GRU", {"layer_norm": True}, r"one of \[False, 'ba'\], got True"),
         ("LSTM", {"layer_norm": "Ba"}, r"one of \[False, True, 'ba'\], got 'Ba'"),

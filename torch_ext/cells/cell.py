@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_ext._activations import encode, encode_limit
@@ -91,8 +90,10 @@ class Cell(Operator):
             options["clip"] = encode_limit(layer.clip, "clip")
         if self.layer_norms and layer.layer_norm_eps is not None:
             options["layer_norm_eps"] = checked_eps(layer)
-        if layer.zoneout != 0:
-            options["zoneout"] = self._zoneout_rates(layer.zoneout)
+        if type(layer.zoneout) is not float or layer.zoneout:
+            rates = self._zoneout_rates(layer.zoneout)
+            if any(rates):
+                options["zoneout"] = rates
         return options
 
     def _zoneout_rates(self, given: Any) -> list[float]:
@@ -123,13 +124,3 @@ class Cell(Operator):
             [(count, batch, width) for width in widths],
             (count, rows, self.record_width(sizes, self.directions(call)[0])),
         )
-
-
-def clamp(x: Tensor, low: float, high: float) -> Tensor:
-    """Has slope 1 at the bounds themselves, on which versions of torch.clamp disagree."""
-    return torch.where(x < low, low, torch.where(x > high, high, x))
-
-
-def clip(x: Tensor, limit: float) -> Tensor:
-    """A limit of zero means none."""
-    return clamp(x, -limit, limit) if limit > 0 else x

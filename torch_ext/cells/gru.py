@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import linear
 
+from torch_ext.cells.bounds import clip
 from torch_ext.cells.cell import (
     COMMON_OPTIONS,
     COMMON_WEIGHTS,
@@ -12,7 +13,6 @@ from torch_ext.cells.cell import (
     OnnxNode,
     Sizes,
     Step,
-    clip,
 )
 from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, is_ba, product
 from torch_ext.cells.operator import FORWARD, Call, Weights

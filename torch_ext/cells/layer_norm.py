@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext._checks import KindError, is_number
+from torch_ext.cells.bounds import stays_positive
 from torch_ext.cells.operator import Call, Weight, Weights
 
 BA_EPS, NNAPI_EPS = 1e-5, 1e-8
@@ -43,7 +44,7 @@ def checked_eps(layer: Any) -> float:
 
 def normalise(x: Tensor, eps: float) -> Tensor:
     centred = x - x.mean(-1, keepdim=True)
-    return centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+    return centred / (centred.square().mean(-1, keepdim=True) + stays_positive(eps, x)).sqrt()
 
 
 def product(call: Call, w: Weights, side: str, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext._activations import encode_limit
+from torch_ext.cells.bounds import clip
 from torch_ext.cells.cell import (
     COMMON_OPTIONS,
     COMMON_WEIGHTS,
@@ -13,7 +14,6 @@ from torch_ext.cells.cell import (
     OnnxNode,
     Sizes,
     Step,
-    clip,
 )
 from torch_ext.cells.layer_norm import (
     BA_EPS,

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext._activations import encode
-from torch_ext.cells.cell import COMMON_OPTIONS, Cell, Function, OnnxNode, Sizes, Step, clip
+from torch_ext.cells.bounds import clip
+from torch_ext.cells.cell import COMMON_OPTIONS, Cell, Function, OnnxNode, Sizes, Step
 from torch_ext.cells.operator import FORWARD, Call, Weights
 
 NONLINEARITIES = ("tanh", "relu")

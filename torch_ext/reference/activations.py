@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_ext._activations import unpack
-from torch_ext.cells.cell import Function, clamp
+from torch_ext.cells.bounds import clamp, stays_positive
+from torch_ext.cells.cell import Function
 
 
 def _elu(x: Tensor, scale: float, rate: float = 1.0) -> Tensor:
@@ -41,7 +42,7 @@ _FORMULAS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 
 
 def _apply(name: str, alpha: float, beta: float, x: Tensor) -> Tensor:
-    return _FORMULAS[name](x, alpha, beta)
+    return _FORMULAS[name](x, stays_positive(alpha, x), beta)
 
 
 def decode(triples: Sequence[float] | None, direction: int, *usual: str) -> list[Function]:
