@@ -142,6 +142,19 @@ def test_results_may_be_changed_in_place_and_differentiated_twice(kind, calls):
     agrees(run, calls)
 
 
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_strided_input_may_be_changed_before_backward(name, batch_first, calls):
+    layer, x = getattr(torch.nn, name)(4, 4, batch_first=batch_first), torch.randn(3, 5, 4)
+
+    def run():
+        residual = x.clone() if batch_first else x.clone().transpose(0, 1)
+        residual += layer(residual)[0]
+        return with_gradients(residual, layer)
+
+    agrees(run, calls)
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing(reentrant, calls):
     layer, x = make("GRU", num_layers=2, dropout=0.5)

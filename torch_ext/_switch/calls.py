@@ -43,13 +43,16 @@ class _Family:
         ]
 
     def dense(self, input: Tensor, *rest: Any) -> Any:
-        if not rest[-1]:
-            return self._layers(self._dense, input, {}, *rest[:-1])
-        if input.dim() != 3:
-            return None
-        # Time-major inside, like torch: the output has its strides, and dropout draws its masks.
-        results = self._layers(self._dense, input.transpose(0, 1), {}, *rest[:-1])
-        if results is not None:
+        if batch_first := rest[-1]:
+            if input.dim() != 3:
+                return None
+            # Time-major, like torch: the output has its strides, and dropout draws its masks.
+            input = input.transpose(0, 1)
+        if torch.is_grad_enabled():
+            # torch keeps a copy of such input, so code may change it, as `x += layer(x)[0]` does.
+            input = input.contiguous()
+        results = self._layers(self._dense, input, {}, *rest[:-1])
+        if batch_first and results is not None:
             results[0].transpose_(0, 1)
         return results
 
@@ -114,7 +117,7 @@ class _Family:
         count = layers * directions
         if layers < 1 or any(state.dim() != 3 or len(state) != count for state in states):
             return None
-        stems = list(self._cell.stems[: 4 if biased else 2])
+        stems = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * biased  # in torch's order
         if states[0].shape[2] != states[-1].shape[2]:
             stems.append("weight_hr")
         if len(params) != count * len(stems):
