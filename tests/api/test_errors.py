@@ -422,3 +422,12 @@ def test_weights_left_on_the_host(name, device):
     case = make_case(name, 0)
     with pytest.raises(RuntimeError, match="must be on cuda:0, like the input, got cpu"):
         case.op(case.args[0].to(device), *case.args[1:])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("name", ["GRU", "LSTMCell", "SVDF"])
+def test_torchscript_is_told_what_to_use(name):
+    model = torch.nn.Sequential(getattr(nn, name)(3, 4, 1))
+    for convert in (torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2, 3))):
+        with pytest.raises(RuntimeError, match=r"TorchScript cannot .* torch_ext.enable\(\)"):
+            convert(model)

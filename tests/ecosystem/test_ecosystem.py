@@ -208,7 +208,7 @@ def test_opacus(cell, way):
 @not_converted
 def test_opacus_expanded_weights(cell, way):
     """Its one mode that takes torch.nn's layers. The weights are then a tensor subclass."""
-    x = frames()
+    x = frames().requires_grad_()  # or torch's own LSTM picks a kernel that this mode lacks
 
     def run(model):
         loss_of(wrap_model(model, grad_sample_mode="ew")(x)).backward()
@@ -221,6 +221,8 @@ def test_opacus_expanded_weights(cell, way):
 def test_opacus_fails_after_convert(cell):
     with pytest.raises(AttributeError, match="append"):  # it takes `activations` for its own list
         private_step()(torch_ext.convert(Tagger(cell)))
+    with pytest.raises(RuntimeError, match="Expanded Weights"):
+        wrap_model(torch_ext.convert(Tagger(cell)), grad_sample_mode="ew")(frames())
 
 
 def saved_and_loaded(scripted):
@@ -251,9 +253,7 @@ def test_torchscript(cell, way, how):
 @both_cells
 @pytest.mark.parametrize("how", JIT)
 def test_torchscript_fails_after_convert(cell, how):
-    with pytest.raises(
-        (RuntimeError, torch.jit.frontend.NotSupportedError), match="Tensor|keyword"
-    ):
+    with pytest.raises(RuntimeError, match="TorchScript cannot hold"):
         saved_and_loaded(JIT[how](torch_ext.convert(Tagger(cell))))
 
 
@@ -295,5 +295,5 @@ def test_onnx(cell, way, dynamo, tmp_path):
 
 @both_cells
 def test_the_older_onnx_exporter_fails_after_convert(cell, tmp_path):
-    with pytest.raises(RuntimeError, match="unsupported input list type"):
+    with pytest.raises(RuntimeError, match="TorchScript cannot hold"):
         through_onnx(tmp_path / "model.onnx", False)(torch_ext.convert(Tagger(cell)))

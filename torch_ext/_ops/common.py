@@ -11,6 +11,10 @@ from torch_ext import _compat
 from torch_ext._ops.library import RULES, explain_missing_cuda
 
 _MAY_STAY_ON_THE_HOST = ("lengths", "offsets", "batch_sizes")
+NO_TORCHSCRIPT = (
+    "TorchScript cannot hold torch_ext's layers: use torch.export or the default ONNX exporter, "
+    "or torch.nn's layers under torch_ext.enable(), which torch_ext.revert(model) puts back"
+)
 
 # What a call turns into under torch.onnx.export, by kind. torch_ext.interop.onnx fills it in.
 ONNX_WRITERS: dict[str, Callable[..., Any]] = {}
@@ -41,6 +45,8 @@ def runner(op: Any) -> Callable[..., Any]:
         except RuntimeError as error:
             if " out of memory" in str(error) and not isinstance(error, torch.OutOfMemoryError):
                 raise torch.OutOfMemoryError(*error.args) from None
+            if "unsupported input list type" in str(error):  # torch.jit.trace's words
+                raise RuntimeError(NO_TORCHSCRIPT) from error
             raise
 
     return run

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat, _ops
+from torch_ext._ops.common import NO_TORCHSCRIPT
 
 
 class Layer(torch.nn.Module):
@@ -36,6 +37,11 @@ class Layer(torch.nn.Module):
         for name, default in self._defaults().items():
             if name not in state and not hasattr(self, name):
                 setattr(self, name, default)
+
+    def __prepare_scriptable__(self) -> "Layer":
+        if type(self).forward.__module__.startswith(f"{__package__}."):  # not a subclass's own
+            raise RuntimeError(NO_TORCHSCRIPT)
+        return self
 
     def _weights(self, names: Sequence[str | None]) -> list[Tensor | None]:
         # Module.__getattr__ is slow beside one step, but parametrized weights need it.
