@@ -59,6 +59,7 @@ _Strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _Action = _private("torch._C._dynamo.eval_frame:_FrameAction")
 unregister = _private("torch.library:Library._destroy")
 init_flat_weights = _private("torch.nn:RNNBase._init_flat_weights")
+CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 
 
 def in_forward_mode() -> bool:
@@ -114,6 +115,11 @@ def schema(op: Any) -> Any:
 def direct(op: Any) -> Callable[..., Any]:
     """The op without its Python wrapper, for eager calls only."""
     return op._op
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply` without its Python part, whose only work is for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_readable(tensor: Tensor) -> bool:

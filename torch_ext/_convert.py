@@ -21,7 +21,6 @@ _OURS: dict[type, Any] = {
     for name in (cell.module, f"{cell.module}Cell")
 }
 _THEIRS: dict[type, Any] = {ours: theirs for theirs, ours in _OURS.items()}
-_CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 
 
 def convert(model: Module) -> Module:
@@ -106,7 +105,7 @@ def _to_ours(module: Any, kind: type) -> Module | str:
         return "the kernels have no complex types"
     names = [name for name in _OURS[kind]._defaults() if name in vars(module)]
     try:
-        return _rebuilt(module, _OURS[kind], names, _CUDNN_BOOKKEEPING)
+        return _rebuilt(module, _OURS[kind], names, _compat.CUDNN_BOOKKEEPING)
     except (TypeError, ValueError) as error:  # torch.nn checks some of its arguments less
         return str(error)
 

@@ -39,6 +39,11 @@ def test_a_module_has_parameters_modules_and_load_hooks():
     assert [hook.module() for hook in _compat.load_hooks(model)] == [model]
 
 
+def test_a_recurrent_layer_keeps_these_lists_for_cudnn():
+    added = vars(torch.nn.GRU(1, 1)).keys() - vars(torch.nn.Module()).keys()
+    assert {name for name in added if name.startswith("_")} == set(_compat.CUDNN_BOOKKEEPING)
+
+
 def test_a_jagged_tensor_has_ragged_idx_and_a_metadata_cache():
     nested = _compat.new_jagged(torch.ones(3, 2), torch.tensor([0, 1, 3]), None, 1, 2)
     assert (_compat.ragged_dim(nested), _compat.cached_extremes(nested)) == (1, [1, 2])

@@ -1,5 +1,7 @@
 """What the op rules derive from torch_ext.cells."""
 
+import re
+
 import pytest
 import torch
 from cases import OPS
@@ -53,6 +55,10 @@ def test_flops_count_live_steps_only():
 
 
 def test_every_op_has_a_flop_formula():
-    names = ["mask_offsets", "mask_pack", "mask_unpack", "broadcast_to", "sum_to", *OPS]
-    assert all(getattr(torch.ops.torch_ext, name) in flop_registry for name in names)
+    ours = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torch_ext:")]
+    names = {name.partition("::")[2] for name in ours}
+    without = {name for name in names if getattr(torch.ops.torch_ext, name) not in flop_registry}
+    assert {"gru", "_lstm_step_backward", "_svdf_frozen", "mask_pack"} <= names - without
+    # A frozen layer's stack declines a counted call, and the others set it up or work on shapes.
+    assert not [n for n in without if not re.search("^_stack_|_prepare$|_shape$", n)]
     assert flops(torch_ext.broadcast_to, torch.ones(1), [3]) == 0

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._compat import any_autocast_enabled, schema, transforms_active
+from torch_ext._compat import any_autocast_enabled, bare_apply, schema, transforms_active
 from torch_ext._ops import autograd, fake, flops
 from torch_ext._ops.common import native_op, runner
 from torch_ext._ops.library import RULES
@@ -70,8 +70,7 @@ class _Step(torch.autograd.Function):
     jvp = staticmethod(autograd.refuse_forward_mode)  # type: ignore[assignment]
 
 
-# Past Function.apply, whose only work is for torch.func.
-_apply = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_apply = bare_apply(_Step)
 
 
 @functools.cache

@@ -61,14 +61,17 @@ class Operator:
 
     def directions(self, call: Call) -> list[Weights]:
         """The call's weights by name."""
-        slots = len(call.weights) // self.direction_count(call)
+        return self.by_stem(call.weights, self.direction_count(call))
+
+    def by_stem(self, slots: Sequence[Any], directions: int) -> list[Weights]:
+        count = len(slots) // directions
         return [
-            dict.fromkeys(self.stems) | dict(zip(self.stems, call.weights[first:][:slots]))  # noqa: B905
-            for first in range(0, len(call.weights), slots)
+            dict.fromkeys(self.stems) | dict(zip(self.stems, slots[first:][:count]))  # noqa: B905
+            for first in range(0, len(slots), count)
         ]
 
     def slots(self, directions: Sequence[Mapping[str, Any]]) -> list[Any]:
-        """The inverse of `directions`. An empty slot costs time, so the last ones are left off."""
+        """The inverse of `by_stem`. An empty slot costs time, so the last ones are left off."""
         count = len(self.stems)
         while count > self.required_slots and directions[0].get(self.stems[count - 1]) is None:
             count -= 1

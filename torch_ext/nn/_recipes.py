@@ -1,15 +1,18 @@
 """The parts of torch.nn.RNNBase, private ones too, that training recipes and libraries use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from torch_ext.cells.cell import Cell
 
 
 class RecipeAttributes:
     """The lists are views of the parameters' names, so unlike torch.nn's they cannot go stale."""
 
+    _cell: ClassVar[Cell]
     bidirectional: bool
     _layer_names: Sequence[Sequence[str | None]]
 
@@ -27,11 +30,10 @@ class RecipeAttributes:
 
     @property
     def _all_weights(self) -> list[list[str]]:
-        slots = len(self._layer_names[0]) // (2 if self.bidirectional else 1)
         return [
-            [name for name in names[first : first + slots] if name]
+            [name for name in own.values() if name]
             for names in self._layer_names
-            for first in range(0, len(names), slots)
+            for own in self._cell.by_stem(names, 2 if self.bidirectional else 1)
         ]
 
     @property
