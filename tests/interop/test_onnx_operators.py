@@ -61,6 +61,14 @@ CASES = [
         ]
     ),
     case("Resize", IMAGE, [1.0, 1, 2, 3], opset=10),
+    case("STFT", (2, 12), torch.tensor(3), [0.1, 0.9, 1, 0.4], torch.tensor(4)),
+    case("STFT", (2, 12, 1), torch.tensor(2), None, torch.tensor(5)),
+    case("STFT", (1, 4, 2), torch.tensor(4), [0.1, 0.9, 1, 0.4], onesided=0),
+    case("DFT", (2, 6, 3, 1), onesided=1),
+    case("DFT", (2, 3, 6, 2), torch.tensor(8), axis=2, inverse=1),
+    case("DFT", (2, 3, 6, 1), torch.tensor(4), opset=20),
+    case("DFT", (2, 4, 3, 1), None, torch.tensor(-3), opset=20, inverse=1),
+    case("DFT", (2, 5, 2), torch.tensor(8), opset=20, inverse=1, onesided=1),
     case("Range", torch.tensor(5.0), torch.tensor(-1.0), torch.tensor(-0.75)),
 ]
 

@@ -15,7 +15,7 @@ from onnx2pytorch import ConvertModel
 from torch_ext.interop.onnx._protos import kind
 
 # It gets some of the standard's own cases for these wrong.
-_WRONG = ("DFT", "HammingWindow", "ImageDecoder", "LRN")
+_WRONG = ("HammingWindow", "ImageDecoder", "LRN")
 # These take integer codes, which are floats here so that gradients pass.
 _QUANTISED = ("QLinearConv", "QLinearMatMul")
 

@@ -37,7 +37,7 @@ _SETTINGS = {
     "BatchNormalization": slice(3, None),
     QUANTISED_LSTM: slice(8, None),
     **dict.fromkeys(("Clip", "Dropout", "OneHot", "Pad", "Pow", "Resize", "Upsample"), _LATER),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _LATER),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "STFT"), _LATER),
     "Range": _ALL,
 }
 # Inputs that start a state. They are weights unless they are zero.

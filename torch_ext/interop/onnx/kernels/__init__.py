@@ -7,13 +7,14 @@ more attributes are `opset` and `outputs`, their number.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch_ext.interop.onnx.kernels import _control, _layers, _movement, _quantised
+from torch_ext.interop.onnx.kernels import _control, _layers, _movement, _quantised, _spectra
 
 KERNELS: dict[str, Callable[..., Any]] = {
     **_control.KERNELS,
     **_layers.KERNELS,
     **_movement.KERNELS,
     **_quantised.KERNELS,
+    **_spectra.KERNELS,
 }
 # The attributes of which the kernels take only some values.
 _CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
