@@ -267,6 +267,23 @@ def test_what_is_not_covered_goes_to_torch(kind, calls):
         agrees(run, calls, ours=False, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    ("name", "size", "leading", "declined"),
+    [
+        ("LSTMCell", 128, [2], True),
+        ("LSTMCell", 64, [2], False),
+        ("GRU", 160, [1, 2], True),
+        ("GRU", 160, [2, 1], False),
+        ("LSTM", 160, [1, 2], False),
+    ],
+)
+def test_one_large_step_in_bfloat16(name, size, leading, declined, native, calls, monkeypatch):
+    monkeypatch.setattr(torch_ext._switch.calls, "_HAS_BFLOAT16", native)
+    layer, x = getattr(torch.nn, name)(3, size).bfloat16(), torch.randn(*leading, 3).bfloat16()
+    agrees(lambda: layer(x), calls, ours=not (declined and native), rtol=0, atol=2**-7)
+
+
 @each_op_form
 def test_torch_func(kind, calls):
     layer, x = make(kind)

@@ -8,11 +8,15 @@ from torch import Tensor
 
 from torch_ext import _compat, _ops
 from torch_ext._activations import encode
+from torch_ext._ops.library import dot_products
 from torch_ext._ops.step import StepOp
 from torch_ext._switch.dtypes import autocast_dtypes
 from torch_ext.cells import CELLS
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# With these instructions torch reads bfloat16 weights as they are, while we first widen them all.
+# One step does not repay that, from a recurrent matrix of this many elements on.
+_HAS_BFLOAT16, _SLOW_TO_WIDEN = "bfloat16" in dot_products(), 2**16
 
 
 class Override(NamedTuple):
@@ -42,16 +46,19 @@ class _Family:
             Override(self._single, self.step, suits_transforms=False),
         ]
 
-    def dense(self, input: Tensor, *rest: Any) -> Any:
+    def dense(self, input: Tensor, hx: Any, params: list[Tensor], *rest: Any) -> Any:
+        if input.dim() != 3 or len(params) < 2:
+            return None
         if batch_first := rest[-1]:
-            if input.dim() != 3:
-                return None
             # Time-major, like torch: the output has its strides, and dropout draws its masks.
             input = input.transpose(0, 1)
+        # torch's LSTM prepares its weights on each call too.
+        if not self._paired and _loses_one_step(params[1]) and len(input) == 1:
+            return None
         if torch.is_grad_enabled():
             # torch keeps a copy of such input, so code may change it, as `x += layer(x)[0]` does.
             input = input.contiguous()
-        results = self._layers(self._dense, input, {}, *rest[:-1])
+        results = self._layers(self._dense, input, {}, hx, params, *rest[:-1])
         if batch_first and results is not None:
             results[0].transpose_(0, 1)
         return results
@@ -65,7 +72,7 @@ class _Family:
         self, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
     ) -> Any:
         states, weights = hx if self._paired else [hx], [w_ih, w_hh, b_ih, b_hh]
-        if not self._covers(input, states, weights):
+        if not self._covers(input, states, weights) or _loses_one_step(w_hh):
             return None
         results = self._step(input, weights, states, **self._options[0])
         if _compat.any_autocast_enabled():
@@ -145,6 +152,11 @@ class _Family:
             values, *own_finals = self._op(values, own, initial, **named)
             finals.append(own_finals)
         return [values, *map(torch.cat, zip(*finals, strict=True))]
+
+
+def _loses_one_step(w_hh: Tensor) -> bool:
+    is_narrow = _HAS_BFLOAT16 and w_hh.dtype is torch.bfloat16
+    return is_narrow and w_hh.is_cpu and w_hh.numel() >= _SLOW_TO_WIDEN
 
 
 def _cast(results: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None) -> Any:
