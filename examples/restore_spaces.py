@@ -13,6 +13,7 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
+from devices import add_device_flag
 from progress import escape_unprintable, show_progress
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
@@ -21,7 +22,8 @@ import torch_ext
 
 EMBEDDING, HIDDEN, BATCH = 32, 96, 32
 MIN_WORDS, MAX_CHARACTERS, MIN_SENTENCES = 3, 200, 20
-TIMED_STEPS = 20
+TIMED_STEPS, TIMED_PASSES = 20, 5
+FROZEN_DTYPES = ("float32", "bfloat16", "int8")
 CELL_OPTIONS = ("recurrent_dropout", "zoneout", "layer_norm", "layer_norm_eps")
 
 
@@ -71,10 +73,10 @@ def encode(sentence: str, alphabet: dict[str, int]) -> Tensor:
     )
 
 
-def make_batches(sentences: list[Tensor]) -> list[Batch]:
+def make_batches(sentences: list[Tensor], device: torch.device | str) -> list[Batch]:
     batches = []
     for first in range(0, len(sentences), BATCH):
-        packed = pack_sequence(sentences[first : first + BATCH], enforce_sorted=False)
+        packed = pack_sequence(sentences[first : first + BATCH], enforce_sorted=False).to(device)
         batches.append(Batch(packed._replace(data=packed.data[:, 0]), packed.data[:, 1].float()))
     return batches
 
@@ -89,7 +91,7 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: 
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return loss.item()
+    return loss.item()  # which waits for a GPU, so that a timing covers the whole step
 
 
 def train(model: torch.nn.Module, batches: list[Batch], epochs: int) -> None:
@@ -111,9 +113,12 @@ def f1_score(model: torch.nn.Module, batches: list[Batch]) -> float:
 
 
 @torch.no_grad()
-def show_restored(model: torch.nn.Module, sentences: list[str], alphabet: dict[str, int]) -> None:
-    characters = make_batches([encode(sentence, alphabet) for sentence in sentences])[0].characters
-    spaces = unpack_sequence(characters._replace(data=model(characters) > 0))
+def show_restored(
+    model: torch.nn.Module, sentences: list[str], alphabet: dict[str, int], device: torch.device
+) -> None:
+    encoded = [encode(sentence, alphabet) for sentence in sentences]
+    characters = make_batches(encoded, device)[0].characters
+    spaces = unpack_sequence(characters._replace(data=model(characters) > 0).cpu())
     for sentence, own_spaces in zip(sentences, spaces, strict=True):
         squeezed = sentence.replace(" ", "")
         pairs = zip(squeezed, own_spaces.tolist(), strict=True)
@@ -132,6 +137,32 @@ def seconds_per_step(models: list[torch.nn.Module], batches: list[Batch]) -> lis
     return [statistics.median(own) for own in timings]
 
 
+@torch.no_grad()
+def seconds_per_pass(models: list[torch.nn.Module], batches: list[Batch]) -> list[float]:
+    """Of inference over all the batches: the fastest of a few passes, taken in turns."""
+
+    def seconds(model: torch.nn.Module) -> float:
+        start = time.perf_counter()
+        for batch in batches:
+            model(batch.characters)
+        return time.perf_counter() - start
+
+    passes = [[seconds(model) for model in models] for _ in range(TIMED_PASSES)]
+    return [min(own) for own in zip(*passes, strict=True)]
+
+
+def show_frozen(model: torch.nn.Module, plain: torch.nn.Module, sentences: list[Tensor]) -> None:
+    """Frozen layers run on the CPU, wherever the model was trained."""
+    batches = make_batches(sentences, "cpu")
+    frozen = {name: torch_ext.freeze(model, getattr(torch, name)) for name in FROZEN_DTYPES}
+    theirs, *times = seconds_per_pass([copy.deepcopy(plain).cpu(), *frozen.values()], batches)
+    for (name, each), ours in zip(frozen.items(), times, strict=True):
+        print(
+            f"frozen in {name}: F1 {f1_score(each, batches):.4f}, {1e3 * ours:.1f} ms for the "
+            f"held-out sentences on the CPU ({theirs / ours:.1f}x torch.nn)"
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -140,6 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--encoding", default="utf-8-sig", help="of --text; UTF-8 by default")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
+    add_device_flag(parser)
     cell = parser.add_argument_group("options of the cell, which torch.nn.GRU lacks")
     cell.add_argument("--recurrent-dropout", type=float, metavar="P")
     cell.add_argument("--zoneout", type=float, metavar="P")
@@ -164,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     random.Random(args.seed).shuffle(sentences)
     held_out, training = sentences[: len(sentences) // 10], sentences[len(sentences) // 10 :]
     alphabet = {own: code for code, own in enumerate(sorted(set("".join(training))), 1)}
-    batches = make_batches([encode(sentence, alphabet) for sentence in training])
+    batches = make_batches([encode(sentence, alphabet) for sentence in training], args.device)
     print(f"{len(training)} training and {len(held_out)} held-out sentences")
 
     torch.manual_seed(args.seed)
@@ -175,19 +207,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             model.gru = torch_ext.nn.GRU(EMBEDDING, HIDDEN, bidirectional=True, **options)
         except ValueError as error:
             parser.error(str(error))
-    train(model, batches, args.epochs)
+    train(model.to(args.device), batches, args.epochs)
     model.eval()
 
     print("\nheld-out sentences, without their spaces and restored:")
-    show_restored(model, sorted(held_out, key=lambda each: abs(len(each) - 80))[:4], alphabet)
-    score = f1_score(model, make_batches([encode(sentence, alphabet) for sentence in held_out]))
-    print(f"held-out F1: {score:.3f}")
+    examples = sorted(held_out, key=lambda each: abs(len(each) - 80))[:4]
+    show_restored(model, examples, alphabet, args.device)
+    tests = [encode(sentence, alphabet) for sentence in held_out]
+    print(f"held-out F1: {f1_score(model, make_batches(tests, args.device)):.4f}")
 
     plain.load_state_dict(model.state_dict(), strict=not options)
-    ours, theirs = seconds_per_step([model.train(), plain], batches)
+    show_frozen(model, plain, tests)
+    ours, theirs = seconds_per_step([model.train(), plain.to(args.device)], batches)
+    where = f"{torch.get_num_threads()} thread(s)" if args.device.type == "cpu" else args.device
     print(
         f"training step: {1e3 * ours:.1f} ms with torch_ext, {1e3 * theirs:.1f} ms with torch.nn "
-        f"({theirs / ours:.1f}x), on {torch.get_num_threads()} thread(s)"
+        f"({theirs / ours:.1f}x), on {where}"
     )
 
 

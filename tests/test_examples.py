@@ -37,10 +37,11 @@ def restore(load, tmp_path, capsys):
     return run
 
 
-def test_restore_spaces_learns(restore):
-    printed = restore(TEXT.encode(), epochs=30)
+def test_restore_spaces_learns(restore, device):
+    printed = restore(TEXT.encode(), "--device", device.type, epochs=30)
     assert "22 training and 2 held-out" in printed and "held-out F1: 1.000" in printed
     assert re.search(r"[\d.]+ ms with torch_ext, [\d.]+ ms with torch.nn", printed)
+    assert len(re.findall(r"frozen in \w+: F1 1.0000, [\d.]+ ms", printed)) == 3
 
 
 def test_restore_spaces_takes_the_cell_s_options(restore, load, capsys, monkeypatch):
@@ -56,11 +57,11 @@ def test_restore_spaces_takes_the_cell_s_options(restore, load, capsys, monkeypa
 
 def test_restore_spaces_reads_other_spellings_alike(restore):
     other = TEXT.replace("\n", "\r\n").replace("é", "e\u0301").encode("utf-8-sig")
-    got, want = (restore(content).split("training step")[0] for content in (other, TEXT.encode()))
+    got, want = (restore(content).split("frozen in")[0] for content in (other, TEXT.encode()))
     assert got == want
     for encoding in ("cp1252", "utf-16"):
         content = TEXT.replace("\n", "\r\n").encode(encoding)
-        assert restore(content, "--encoding", encoding).split("training step")[0] == want
+        assert restore(content, "--encoding", encoding).split("frozen in")[0] == want
 
 
 def test_restore_spaces_prints_to_a_file_that_lacks_its_letters(restore, monkeypatch):
