@@ -1,6 +1,7 @@
 """Peak memory of a job, as PyTorch's profiler counts its allocations."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from torch.profiler import ProfilerActivity, profile
@@ -10,6 +11,12 @@ from benchmarks.workloads import CELLS, Shape, layers, training
 
 
 def peak_megabytes(job: Job) -> float:
+    """In a new thread, which has no scratch left from earlier calls."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_profile, job).result()
+
+
+def _profile(job: Job) -> float:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         job()

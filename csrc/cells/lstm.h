@@ -80,7 +80,8 @@ class Lstm {
     norm_ = Norm::kNone;
     cell_clip_ = 0;
     gate_ = {Kind::kSigmoid};
-    candidate_ = squash_ = {Kind::kTanh};
+    candidate_ = {Kind::kTanh};  // GCC loses track of a value that is copied from squash_
+    squash_ = {Kind::kTanh};
   }
 
   template <class Units>

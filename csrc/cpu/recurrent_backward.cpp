@@ -124,6 +124,7 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
         to[i] =
             drops ? undropped_.data() + (rank - ranks.begin) * carry_stride_ : destination(rank);
       }
+      this->fetch_shared(from, group.size(), product.width());
       multiply<T>(group.size(), {from}, operand, {to},
                   {accumulates && !drops, /*packed_rows=*/false,
                    stage == 0 ? following_records(t, group) : Upcoming<T>{}});
@@ -273,5 +274,6 @@ void backward_loop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell,
                               const RecurrentBackward<T>&);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
+#undef TE_INSTANTIATE
 
 }  // namespace torch_ext::cpu

@@ -129,6 +129,17 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
 
   T* last_state(int64_t rank) const { return last_states_ + (rank - ranks.begin) * state_stride_; }
 
+  // A store that misses the cache holds up all later ones. The processor itself fetches ahead only
+  // along a long row.
+  TE_INLINE void fetch_output(int64_t t, int64_t rank, Range units) const {
+    constexpr int64_t kMostUnits = 16 * kLine<T>;
+    const void* row = call.step_row(io_.outputs[0], 0, direction, schedule.sequence(rank), t);
+    const int64_t end = row ? lesser(units.end, units.begin + kMostUnits) : 0;
+    for (int64_t unit = units.begin; unit < end; unit += kLine<T>) {
+      __builtin_prefetch(static_cast<const T*>(row) + unit, 1);
+    }
+  }
+
   // Starts the records of a chunk: the input products, and each state that no earlier step writes.
   void project(Range visits, int member) const {
     const Share share{member, members};
@@ -143,6 +154,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
       count = 0;
     };
     const Range blank = share.units<T>(plan.blank_width);
+    const Range outputs = share.units<T>(plan.states[0].width);
     for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
       const int64_t t = time(visit);
       const Records current = records(visit);
@@ -155,6 +167,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
           this->load_state(record + plan.state, io_.initial, rank, share);
         }
         zero(record + plan.sums_width, blank);
+        fetch_output(t, rank, outputs);
         inputs[count] = call.batch.at(typed<const T>(call.input), schedule.sequence(rank), t);
         targets[count] = record;
         if (++count == kRowBlock) flush();
@@ -173,6 +186,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
         rows[i] = current[group.begin + i];
         sources[i] = rows[i] + product.source;
       }
+      this->fetch_shared(sources, group.size(), product.depth);
       for (int i = 0; call.drops(product) && i < group.size(); ++i) {
         T* own = dropped_ + (member * lesser(ranks.size(), kRowBlock) + i) * state_stride_;
         drop(own, std::exchange(sources[i], own), this->dropout_row(group.begin + i),
@@ -236,5 +250,6 @@ void forward_loop(const Recurrence<T>& call, CellSteps<ForwardRow<T>> cell,
                              const RecurrentForward&);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
+#undef TE_INSTANTIATE
 
 }  // namespace torch_ext::cpu

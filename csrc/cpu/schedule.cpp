@@ -39,7 +39,8 @@ std::vector<int64_t> Schedule::slice_bounds(int64_t slices) const {
 // synchronisation, but each reads and packs all the weights; members read only their share.
 Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
                      bool packed) {
-  constexpr double kCacheBytes = 768 << 10, kSyncCycles = 700, kPackCycles = 4;
+  // Cores on different chiplets synchronise several times as slowly, so a team must win clearly.
+  constexpr double kCacheBytes = 768 << 10, kSyncCycles = 1400, kPackCycles = 4;
   const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
   const auto words = [&](const Product& product) {
     return double(product.width()) * ceil_div(product.depth, values_per_word(operand));
@@ -67,8 +68,8 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
         input_vectors * slice_rows / 2 + (packed ? 0 : (vectors + input_vectors) * kPackCycles);
     if (members > 1) {
       // Members read each other's h, and fight over a gate's cache lines if it starts within one.
-      const double contested = plan.stages[0].block % (lanes * 64 / kVectorBytes) ? 600 : 0;
-      const double per_line = plan.needs_whole_rows() ? 80 : 35;
+      const double contested = plan.stages[0].block % (lanes * 64 / kVectorBytes) ? 900 : 0;
+      const double per_line = plan.needs_whole_rows() ? 80 : 50;
       const double exchange =
           slice_rows * (unit_vectors * kVectorBytes / 64. * per_line + contested);
       cycles += (kSyncCycles + 50 * members) * phases * steps + exchange;

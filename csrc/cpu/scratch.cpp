@@ -5,11 +5,7 @@
 namespace torch_ext::cpu {
 namespace {
 
-#if defined(__SANITIZE_ADDRESS__)
-constexpr int64_t kLeastKept = kKeptScratchBytes;  // a roomier block would hide an overrun
-#else
-constexpr int64_t kLeastKept = 32 << 10;
-#endif
+constexpr size_t kKeptBlocks = 32;
 
 struct Block {
   std::shared_ptr<void> memory;
@@ -22,11 +18,15 @@ thread_local std::list<Block> kept;
 }  // namespace
 
 std::shared_ptr<void> take_scratch(int64_t bytes) {
-  if (bytes <= kLeastKept || bytes > kKeptScratchBytes) return runtime::allocate(bytes);
+#if defined(__SANITIZE_ADDRESS__)
+  return runtime::allocate(bytes);  // a roomier block would hide an overrun
+#endif
+  if (bytes == 0 || bytes > kKeptScratchBytes) return runtime::allocate(bytes);
   auto best = kept.end();
   for (auto block = kept.begin(); block != kept.end(); ++block) {
     if (block->memory.use_count() > 1 || block->bytes < bytes || block->bytes > 2 * bytes) continue;
     if (best == kept.end() || block->bytes < best->bytes) best = block;
+    if (block->bytes == bytes) break;
   }
   if (best != kept.end()) {
     kept.splice(kept.begin(), kept, best);
@@ -35,6 +35,7 @@ std::shared_ptr<void> take_scratch(int64_t bytes) {
   kept.push_front({runtime::allocate(bytes), bytes});
   int64_t total = 0;
   kept.remove_if([&](const Block& block) { return (total += block.bytes) > kKeptScratchBytes; });
+  if (kept.size() > kKeptBlocks) kept.pop_back();
   return kept.front().memory;
 }
 

@@ -88,6 +88,16 @@ struct Slice {
     });
   }
 
+  // Other members have just written parts of a product's first rows. Left to the product, those
+  // lines would come from their caches one after another.
+  void fetch_shared(const T* const* rows, int count, int64_t depth) const {
+    constexpr int kMostLines = 48;
+    for (int i = 0, lines = 0; members > 1 && i < count; ++i) {
+      for (int64_t k = 0; k < depth && ++lines <= kMostLines; k += kLine<T>)
+        __builtin_prefetch(rows[i] + k);
+    }
+  }
+
   // Whether the cell's work on a step is shared by rows, in a phase apart from the products.
   bool shares_rows() const { return plan.needs_whole_rows() && members > 1; }
 

@@ -68,11 +68,12 @@ TE_INLINE void multiply_tile(const Tile<T>& tile) {
   typename Dot::Sum totals[kRows][kStrips] = {};
   if constexpr (Dot::kFormat == Format::kInt8) {
     // The first slab takes back what A's offset adds to them all.
-    TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-      if (Dot::kOffset == 0 || tile.b_offset > 0) break;
-      const Words start =
-          (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
-      TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = start;
+    if (Dot::kOffset != 0 && tile.b_offset == 0) {
+      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+        const Words start =
+            (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
+        TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = start;
+      }
     }
   }
   const int64_t a_step = tile.a_step, b_step = tile.b_step, end = tile.words * b_step;
