@@ -71,22 +71,23 @@ sanitize-cpu-address sanitize-cpu-thread: sanitize-cpu-%: $(call needs,test)
 	OMP_NUM_THREADS=1 _TORCH_EXT_CPU_LIBRARY=$$(echo build/$*/torch_ext/_kernels_$(SANITIZED).*so) \
 	  $(PYTHON) -m pytest -qxs -m 'not cuda' $(TESTS) $(ARGS)
 
-# Cross-builds the kernels and tests them under qemu, on a processor with the dot products and on
-# one without. It needs Debian's qemu-user and g++-aarch64-linux-gnu.
+# Cross-builds the kernels and tests them under qemu, which needs Debian's qemu-user and
+# g++-aarch64-linux-gnu. To be done in minutes it leaves out the slowest tests, and a processor
+# without the dot products gets only the tests of the products.
 ARM := $(CURDIR)/build/arm
-ARM_CPUS ?= max,sve=off,pauth=off cortex-a72
+ARM_WITH_DOTS := max,sve=off,pauth=off
+arm_tests = PYTHONPATH=$(CURDIR):$(ARM)/root/site OMP_NUM_THREADS=1 \
+  _TORCH_EXT_CPU_LIBRARY=$$(echo $(ARM)/torch_ext/_kernels_portable.*so) \
+  qemu-aarch64 -cpu $(1) -L $(ARM)/root $(ARM)/root/usr/bin/python3 -m pytest -x -m 'not cuda'
 $(ARM)/root/ready: | $(call needs,test)
 	tests/arm/prepare.sh $(@D) $(PYTHON)
 
 test-arm: $(ARM)/root/ready
 	CXX=aarch64-linux-gnu-g++ LDFLAGS=-L$(ARM)/root/site/torch/lib TORCH_EXT_CUDA=0 TORCH_EXT_CPU= \
 	  $(PYTHON) setup.py -q build_ext --build-lib $(ARM) --build-temp $(ARM)
-	for cpu in $(ARM_CPUS); do \
-	  PYTHONPATH=$(CURDIR):$(ARM)/root/site OMP_NUM_THREADS=1 \
-	  _TORCH_EXT_CPU_LIBRARY=$$(echo $(ARM)/torch_ext/_kernels_portable.*so) \
-	  qemu-aarch64 -cpu $$cpu -L $(ARM)/root $(ARM)/root/usr/bin/python3 \
-	    -m pytest -x -m 'not cuda' $(CPU_KERNEL_TESTS) $(ARGS) || exit 1; \
-	done
+	$(call arm_tests,$(ARM_WITH_DOTS)) $(CPU_KERNEL_TESTS) $(ARGS) \
+	  -k 'not (gradcheck or test_empty or sequence_kernels and random_options)'
+	$(call arm_tests,cortex-a72) tests/kernels/test_frozen_kernels.py -k 'not teams' $(ARGS)
 
 # The CUDA kernels, compiled for the host, under a sanitizer.
 sanitize-address: RUNTIME := libasan.so

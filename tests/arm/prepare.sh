@@ -17,7 +17,7 @@ for package in "$root"/apt/archives/*.deb; do dpkg -x "$package" "$root"; done
 # torch 2.10 is the oldest that is supported, and its Arm wheel brings no CUDA libraries.
 version=$(readlink "$root/usr/bin/python3" | sed s/python//)
 "$2" -m pip install -q --target "$root/site" --python-version "$version" --only-binary :all: \
-  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-compile --no-deps \
+  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-deps \
   torch==2.10.0 numpy filelock fsspec jinja2 markupsafe 'mpmath<1.4' networkx sympy \
   typing_extensions pytest iniconfig packaging pluggy pygments expecttest
 touch "$root/ready"
