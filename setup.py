@@ -91,7 +91,10 @@ class BuildLibraries(build_ext):
 
     def build_cpu(self, instruction_set: str, target: Path) -> None:
         command = CXX + CXX_FLAGS + KERNEL_FLAGS + INSTRUCTION_SETS[instruction_set]
-        kernels = self.compile(command, sorted(CSRC.glob("cpu/*.cpp")), instruction_set)
+        slow = [CSRC / f"cpu/{name}.cpp" for name in ("cells", "gemm", "svdf")]
+        rest = sorted(set(CSRC.glob("cpu/*.cpp")) - set(slow))
+        sources = [self.joined("kernels", rest), *slow]
+        kernels = self.compile(command, sources, instruction_set)
         link = [*CXX, "-shared", *kernels, *self.ops("cpu"), *LINK_FLAGS]
         subprocess.run([*link, "-o", target], check=True)
 
@@ -104,8 +107,18 @@ class BuildLibraries(build_ext):
 
     def ops(self, device: str) -> list[str]:
         shared = sorted(set(CSRC.glob("ops/*.cpp")) - set(CSRC.glob("ops/device_*.cpp")))
-        sources = [*shared, CSRC / f"ops/device_{device}.cpp", *CSRC.glob(f"ops/{device}/*.cpp")]
+        own = [CSRC / f"ops/device_{device}.cpp", *sorted(CSRC.glob(f"ops/{device}/*.cpp"))]
+        sources = [self.joined("ops", shared), self.joined(f"ops_{device}", own)]
         return self.compile(CXX + CXX_FLAGS + OPS_FLAGS, sources, "ops")
+
+    def joined(self, name: str, sources: list[Path]) -> Path:
+        """One source that includes these, whose headers take longer to compile than they do."""
+        path = Path(self.build_temp, f"{name}.cpp")
+        text = "".join(f'#include "{each.relative_to(CSRC).as_posix()}"\n' for each in sources)
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return path
 
     def compile(self, command: list[str], sources: list[Path], group: str) -> list[str]:
         """Compiles what is out of date. The compiler's report is kept beside each object."""

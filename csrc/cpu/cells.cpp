@@ -27,7 +27,13 @@ template <class T>
 struct Lanes {
   template <class Body>
   static TE_INLINE void each(Range units, const Body& body) {
-    each_vector<T>(units, [&](auto at) TE_LAMBDA { body(place(at)); });
+    if constexpr (sizeof(T) == 4) {
+      each_vector<T>(units, [&](auto at) TE_LAMBDA { body(place(at)); });
+    } else {  // float64's speed is not worth compiling each body twice
+      for (int64_t index = units.begin; index < units.end; index += kLanes<T>) {
+        body(Place<T, false>{{index, int(lesser(kLanes<T>, units.end - index))}});
+      }
+    }
   }
 
   template <class Body>

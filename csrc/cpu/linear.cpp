@@ -144,5 +144,6 @@ void weight_gradient(Precision precision, int64_t rows, const Tall<const T>& d_o
                                 T*, bool);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
+#undef TE_INSTANTIATE
 
 }  // namespace torch_ext::cpu

@@ -5,8 +5,10 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__SSE2__)
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>  // a small part of the above, which is slow to parse
 #endif
 
 #include "core/common.h"
@@ -93,14 +95,20 @@ struct LaneRange {
   }
   TE_INLINE __m256i mask() const { return (__m256i)(first_lanes<T>(end) ^ first_lanes<T>(begin)); }
 #else
-  TE_INLINE Vec<T> load(const T* from) const {
+  TE_INLINE Vec<T> load(const T* from) const { return load_lanes(from, begin, end); }
+  TE_INLINE void store(T* to, Vec<T> x) const { store_lanes(to, x, begin, end); }
+
+  // Inlined, these branches would take most of the time to compile.
+  __attribute__((noinline)) static Vec<T> load_lanes(const T* from, int begin, int end) {
+    if (end - begin == kLanes<T>) return cpu::load(from);
     Vec<T> x{};
     TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
       if (begin <= lane && lane < end) x[lane] = from[lane];
     }
     return x;
   }
-  TE_INLINE void store(T* to, Vec<T> x) const {
+  __attribute__((noinline)) static void store_lanes(T* to, Vec<T> x, int begin, int end) {
+    if (end - begin == kLanes<T>) return cpu::store(to, x);
     TE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
       if (begin <= lane && lane < end) to[lane] = x[lane];
     }

@@ -75,7 +75,7 @@ Tensor sum_to(const Tensor& input, const std::vector<int64_t>& shape) {
 }
 
 constexpr const char* kSignature = "(Tensor input, SymInt[] shape) -> Tensor";
-const bool kDeclared =
+const bool kBroadcastDeclared =
     register_with_inference("broadcast_to", kSignature, TORCH_BOX(&broadcast_to)) &&
     register_with_inference("sum_to", kSignature, TORCH_BOX(&sum_to));
 

@@ -6,7 +6,7 @@ namespace torch_ext {
 namespace {
 
 #define TE_DECLARE(Cell) RecurrentOp<Cell>::declare(),
-const bool kDeclared[] = {TE_FOR_EACH_CELL(TE_DECLARE)};
+const bool kCellsDeclared[] = {TE_FOR_EACH_CELL(TE_DECLARE)};
 
 }  // namespace
 }  // namespace torch_ext

@@ -108,7 +108,7 @@ Tensor mask_unpack(const Tensor& input, const Tensor& mask, const Tensor& offset
   return padded;
 }
 
-const bool kDeclared =
+const bool kMaskDeclared =
     register_op("mask_offsets", "(Tensor mask) -> Tensor[]", TORCH_BOX(&mask_offsets)) &&
     register_with_inference(
         "mask_pack",

@@ -22,7 +22,7 @@ PreparedLayer prepare(const Svdf<float>& blank) {
           }};
 }
 
-const bool kDeclared = SequenceOp<run_svdf>::declare("svdf", kSvdfOptions);
+const bool kSvdfDeclared = SequenceOp<run_svdf>::declare("svdf", kSvdfOptions);
 
 }  // namespace
 

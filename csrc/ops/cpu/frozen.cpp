@@ -49,8 +49,8 @@ struct FrozenOp<kRun> {
 
 #define TE_DECLARE(Cell) \
   FrozenOp<RecurrentOp<Cell>::run>::declare(Cell<float>::kName, RecurrentOp<Cell>::options()),
-const bool kDeclared[] = {TE_FOR_EACH_CELL(TE_DECLARE)
-                              FrozenOp<run_svdf>::declare("svdf", kSvdfOptions)};
+const bool kFrozenDeclared[] = {TE_FOR_EACH_CELL(TE_DECLARE)
+                                    FrozenOp<run_svdf>::declare("svdf", kSvdfOptions)};
 
 }  // namespace
 }  // namespace torch_ext

@@ -145,7 +145,7 @@ OptionalTensor step(int64_t number, const Tensor& frame, const Tensor& memory) {
   return output;
 }
 
-const bool kDeclared =
+const bool kStackDeclared =
     register_op("_stack_run",
                 "(int stack, Tensor input, Tensor? h=None, Tensor? c=None) -> Tensor[]",
                 TORCH_BOX(&run)) &&
