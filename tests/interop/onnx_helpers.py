@@ -1,6 +1,8 @@
 """Exports models and runs them in ONNX Runtime. Importing this skips a test without the extra."""
 
 import copy
+import functools
+import importlib
 import io
 import warnings
 from collections import Counter
@@ -12,6 +14,10 @@ from torch.utils._pytree import tree_leaves
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
+
+# The exporter would build the same table for each export, in a third of these tests' time.
+_Registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
+_Registry.from_torchlib = staticmethod(functools.cache(_Registry.from_torchlib))
 
 
 class Wrapped(torch.nn.Module):
