@@ -1,11 +1,19 @@
 """Prints what is installed and which kernels are in use."""
 
+import argparse
 import platform
+import sys
 
 import torch
 
-from torch_ext import __version__
+from torch_ext import __version__, _self_check
 from torch_ext._ops import library
+
+parser = argparse.ArgumentParser(prog="python -m torch_ext", description=__doc__)
+parser.add_argument(
+    "--check", action="store_true", help="compare every operator and driver on the GPU with the CPU"
+)
+arguments = parser.parse_args()
 
 print(f"torch_ext        {__version__}")
 print(f"torch            {torch.__version__}")
@@ -14,3 +22,16 @@ print(f"CPU kernels      {library.INSTRUCTION_SET}, {torch.get_num_threads()} th
 print(f"CPU dot products {', '.join(library.dot_products()) or 'none'}")
 print(f"CUDA kernels     {library.CUDA_PROBLEM or 'loaded'}")
 print(f"CUDA devices     {torch.cuda.device_count()}")
+
+if arguments.check:
+    if library.CUDA_PROBLEM or not torch.cuda.is_available():
+        cause = f"they are {library.CUDA_PROBLEM}" if library.CUDA_PROBLEM else "torch sees no GPU"
+        sys.exit(f"--check compares the CUDA kernels with the CPU's, but {cause}")
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    print(
+        f"GPU              {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"
+    )
+    print(f"CUDA of torch    {torch.version.cuda}")
+    print(f"Platform         {platform.platform()}")
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    sys.exit(not _self_check.report(torch.device("cuda")))
