@@ -19,8 +19,9 @@ def bidirectional_sequence_lstm(operands: Sequence[Any], num_outputs: int) -> li
     checked = checked_operands(operands, num_outputs)
     forward, backward = at.SIDES
     activation, merged = checked.activation(at.ACTIVATION), checked.flag(at.MERGE_OUTPUTS)
+    operands = [_widened(value, f"operand {index}") for index, value in enumerate(operands)]
     output, *states = lstm(
-        checked.input,
+        operands[0],
         _weights(operands, forward),
         _weights(operands, backward),
         forward_state=(operands[forward.h], operands[forward.c]),
@@ -33,7 +34,18 @@ def bidirectional_sequence_lstm(operands: Sequence[Any], num_outputs: int) -> li
         merge_outputs=merged,
     )
     outputs = [output] if merged else list(output)
-    return (outputs + [part for state in states for part in state or ()])[:num_outputs]
+    results = (outputs + [part for state in states for part in state or ()])[:num_outputs]
+    if torch.is_autocast_enabled(checked.input.device.type):
+        return results
+    return [result.to(checked.input.dtype) for result in results]
+
+
+def _widened(operand: Any, name: str) -> Any:
+    """NNAPI computes in float32, where a GPU's products would round h to float16."""
+    if not isinstance(operand, Tensor):
+        return operand
+    check_storage(operand, name)
+    return operand.float()
 
 
 def _weights(operands: Sequence[Any], side: at.Side) -> LSTMWeights:
@@ -41,8 +53,6 @@ def _weights(operands: Sequence[Any], side: at.Side) -> LSTMWeights:
 
     def stacked(indices: range) -> Any:
         blocks = [operands[index] for index in indices[coupled:]]
-        for index, block in zip(indices[coupled:], blocks, strict=True):
-            check_storage(block, f"operand {index}")
         return None if blocks[0] is None else torch.cat(blocks)
 
     return LSTMWeights(
