@@ -36,15 +36,16 @@ lint: $(call needs,dev)
 bench: $(call needs,bench) $(call needs,openvino) build
 	$(PYTHON) -m benchmarks.cpu $(ARGS)
 
-# Compiles the CUDA library, loads it and reads the compiler's report. It needs no GPU.
+# Compiles the CUDA library, loads it and reads its machine code. It needs no GPU.
 cuda-check: export TORCH_EXT_CUDA := 1
-cuda-check: $(call needs,test)
+cuda-check: $(call needs,test) $(call needs,cuda-check)
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m torch_ext | grep 'CUDA kernels *loaded'
-	grep -h 'spill stores' build/temp*/cuda/*.log > build/spills.txt
-	! grep -v ' 0 bytes spill stores, 0 bytes spill loads' build/spills.txt
+	$(PYTHON) tests/machine_code.py
 
-gpu: cuda-check
+gpu: export TORCH_EXT_CUDA := 1
+gpu: build
+	$(PYTHON) -m torch_ext --check
 	$(PYTHON) -m pytest -q -m cuda
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
@@ -99,7 +100,7 @@ sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
 	  OMP_NUM_THREADS=1 TORCH_EXT_CUDA_DRIVER=$$driver \
 	  _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
-	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda' tests/kernels/test_*_kernels.py $(ARGS) || exit 1; \
+	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races' tests/kernels/test_*_kernels.py $(ARGS) || exit 1; \
 	done
 
 $(VENV)/installed-base: pyproject.toml

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from cuda_host.host import ON_HOST
 
 from torch_ext._ops import library
 
@@ -17,6 +18,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def cuda_device(device):
+    """A GPU, or the host while it stands in for one."""
+    if device.type == "cpu" and not ON_HOST:
+        pytest.skip("test_backends.py runs this")
+    return device
 
 
 @pytest.fixture(autouse=True)

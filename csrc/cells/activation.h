@@ -88,8 +88,17 @@ struct Activation {
   }
 
   template <class V>
+  static TE_INLINE V reciprocal(V x) {
+#ifdef __CUDA_ARCH__
+    // Within two units in the last place, and without the branch that would keep gates apart.
+    if constexpr (sizeof(V) == 4) return __fdividef(1, x);
+#endif
+    return T(1) / x;
+  }
+
+  template <class V>
   static TE_INLINE Sloped<V> sigmoid(V x) {
-    const V y = T(1) / (T(1) + Math<V>::exp(-x));
+    const V y = reciprocal(T(1) + Math<V>::exp(-x));
     return {y, y - y * y};
   }
 

@@ -73,6 +73,7 @@ struct Plan {
   int input_size = 0;
   int offset[kMaxFields] = {}, width[kMaxFields] = {};  // by field
   FieldSet recorded = 0, differentiated = 0;            // in the record; in the gradient row
+  FieldSet summed = 0;                                  // the input products' targets
   int record_width = 0, gradient_width = 0;
   int sums_width = 0;   // the record starts with the input products' targets,
   int blank_width = 0;  // then has the stages' other targets, which start at zero,
@@ -125,6 +126,7 @@ struct Plan {
 
   void add_input_product(int weight, int first_row, FieldSet targets) {
     inputs.add(product(weight, first_row, kNone, targets, false));
+    summed |= inputs[inputs.size - 1].targets;
     sums_width += inputs[inputs.size - 1].width();
   }
 

@@ -23,7 +23,7 @@ void add_zoneout(Plan& plan, const double* probabilities) {
 template <class Cell, class Units>
 TE_INLINE void step_forward(const Cell& cell, int stage, const Units& units) {
   using T = typename Cell::Scalar;
-  const Plan& plan = units.plan;
+  const auto& plan = units.plan;
   cell.forward(stage, units);
   if (!TE_UNLIKELY(plan.zones_out) || stage + 1 < plan.stages.size) return;
   unroll<Cell::kStates>([&](auto part) TE_LAMBDA {
@@ -36,7 +36,7 @@ TE_INLINE void step_forward(const Cell& cell, int stage, const Units& units) {
 
 template <class Cell, class Units>
 TE_INLINE void step_backward(const Cell& cell, int stage, const Units& units) {
-  const Plan& plan = units.plan;
+  const auto& plan = units.plan;
   if (TE_UNLIKELY(plan.zones_out || plan.outputs > 1) && stage + 1 == plan.stages.size) {
     unroll<Cell::kStates>([&](auto part) TE_LAMBDA {
       if (part == 0 && !plan.zones_out) return;  // d_hidden() sees to it

@@ -21,7 +21,7 @@ struct Greater {
 // Each warp's last lane publishes its value; then all threads may read every warp's.
 template <class T>
 TE_DEVICE const T* publish(T value) {
-  T* slots = reinterpret_cast<T*>(shared_bytes);
+  T* slots = reinterpret_cast<T*>(shared_bytes());
   __syncthreads();  // the previous values may still have readers
   if (threadIdx.x % kWarp == kWarp - 1) slots[threadIdx.x / kWarp] = value;
   __syncthreads();

@@ -1,25 +1,49 @@
+// Chooses the driver that walks a call's steps.
 #pragma once
 
 #include <cstdlib>
 #include <string_view>
 
 #include "cuda/persistent.h"
+#include "cuda/resident/driver.h"
 #include "cuda/stepwise.h"
 
 namespace torch_ext::cuda {
 
-// Runs the persistent driver if the weights fit, unless TORCH_EXT_CUDA_DRIVER names one.
-template <class Pass>
-void drive(const Pass& pass) {
+inline std::string_view driver_setting() {
   const char* setting = std::getenv("TORCH_EXT_CUDA_DRIVER");
-  const std::string_view driver = setting ? setting : "auto";
-  TE_CHECK(driver == "auto" || driver == "persistent" || driver == "stepwise",
-           "TORCH_EXT_CUDA_DRIVER must be auto, persistent or stepwise, got '", driver, "'");
+  const std::string_view name = setting ? setting : "auto";
+  TE_CHECK(name == "auto" || name == "resident" || name == "persistent" || name == "stepwise",
+           "TORCH_EXT_CUDA_DRIVER must be auto, resident, persistent or stepwise, got '", name,
+           "'");
+  return name;
+}
+
+// Resident, unless the batch would take so many rounds that stepwise is faster. Where that cannot
+// run, persistent if the weights fit one block.
+template <class Cell, class Walk, class T = typename Cell::Scalar>
+void drive(const Walk& walk, const Cell* cells) {
+  using Pass = std::conditional_t<Walk::kBackward, BackwardPass<Cell>, ForwardPass<Cell>>;
+  const Pass pass{{walk, {cells[0], cells[1]}}};
+  const std::string_view setting = driver_setting();
+  if (setting == "stepwise") return run_stepwise(pass);
+
+  if constexpr (sizeof(T) == 4) {
+    resident::Driver<Cell, Walk> driver(walk, cells);
+    if (driver.fits() && setting != "persistent") {
+      const bool wins = driver.step_microseconds() <= stepwise_microseconds(walk.call);
+      return wins || setting == "resident" ? driver.run() : run_stepwise(pass);
+    }
+  }
+  TE_CHECK(setting != "resident",
+           "TORCH_EXT_CUDA_DRIVER=resident needs a GPU and a build for sm_80 ",
+           "or later, a dtype other than float64, and recurrent weights that fit on the chip");
+
   const Persistent<Pass> persistent(pass);
-  TE_CHECK(driver != "persistent" || persistent.fits(), "TORCH_EXT_CUDA_DRIVER=persistent needs ",
+  TE_CHECK(setting != "persistent" || persistent.fits(), "TORCH_EXT_CUDA_DRIVER=persistent needs ",
            persistent.shared_size(), " bytes of shared memory for this cell, but a block has ",
            shared_limit());
-  driver != "stepwise" && persistent.fits() ? persistent.run() : run_stepwise(pass);
+  persistent.fits() ? persistent.run() : run_stepwise(pass);
 }
 
 }  // namespace torch_ext::cuda

@@ -9,8 +9,8 @@ namespace torch_ext::cuda {
 // To the nearest, and to even on a tie.
 TE_DEVICE std::uint16_t half_bits(float x, Format format) {
   if (format == Format::kFloat16) return float16_bits(x);
-  const unsigned bits = __float_as_uint(x);
-  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const unsigned bits = __float_as_uint(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return x != x ? 0x7fff : rounded;
 }
 
 // Loading apart from widening lets a load finish while other work goes on.

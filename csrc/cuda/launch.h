@@ -14,11 +14,10 @@ constexpr int kThreads = 256, kWarp = 32;
 
 // Shared memory starts with a slot per warp, which cuda/block.h uses; the rest is the kernel's.
 constexpr int64_t kReservedShared = kThreads / kWarp * 8;
-extern __shared__ __align__(16) char shared_bytes[];
 
 template <class T>
 TE_DEVICE T* shared_memory() {
-  return reinterpret_cast<T*>(shared_bytes + kReservedShared);
+  return reinterpret_cast<T*>(shared_bytes() + kReservedShared);
 }
 
 inline void check(cudaError_t status) {
@@ -54,8 +53,16 @@ __global__ void __launch_bounds__(kThreads, 1) run(const __grid_constant__ Kerne
 }
 
 template <class Kernel>
-void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel) {
+void allow_shared(int64_t shared) {
   constexpr int64_t kSharedWithoutAsking = 48 << 10;
+  if (kReservedShared + shared <= kSharedWithoutAsking) return;
+  // Always the maximum, so that concurrent callers cannot lower it for each other.
+  check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             kReservedShared + shared_limit()));
+}
+
+template <class Kernel>
+void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel) {
   if (blocks_x == 0) return;
   TE_CHECK(blocks_x <= INT32_MAX, "a CUDA launch holds fewer than 2**31 blocks, got ", blocks_x);
   cudaLaunchConfig_t config{};
@@ -63,12 +70,36 @@ void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel
   config.blockDim = dim3(kThreads);
   config.dynamicSmemBytes = kReservedShared + shared;
   config.stream = stream();
-  if (config.dynamicSmemBytes > kSharedWithoutAsking) {
-    // Always the maximum, so that concurrent callers cannot lower it for each other.
-    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kReservedShared + shared_limit()));
-  }
+  allow_shared<Kernel>(shared);
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel));
+}
+
+// How many of a kernel's blocks the device can run at once.
+template <class Kernel>
+int capacity(int64_t shared) {
+  if (shared > shared_limit()) return 0;
+  allow_shared<Kernel>(shared);
+  int blocks;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, run<Kernel>, kThreads,
+                                                      kReservedShared + shared));
+  return blocks * processors();
+}
+
+// For blocks that wait for each other: they all run at once, or the launch fails.
+template <class Kernel>
+void launch_together(int blocks_x, int blocks_y, int64_t shared, Kernel kernel) {
+  void* arguments[] = {&kernel};
+  allow_shared<Kernel>(shared);
+  check(cudaLaunchCooperativeKernel(run<Kernel>, dim3(blocks_x, blocks_y), dim3(kThreads),
+                                    arguments, kReservedShared + shared, stream()));
+}
+
+// A library built for an older GPU may run on a newer one, without the newer instructions.
+template <class Kernel>
+bool built_for_tensor_cores() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, run<Kernel>));
+  return attributes.ptxVersion >= 80;
 }
 
 template <class Body>

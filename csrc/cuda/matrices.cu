@@ -32,8 +32,8 @@ Operand::Operand(Format format, int64_t rows, int64_t columns)
 
 // Whether float32 may be cut to TF32 is PyTorch's own setting there.
 Precision gemm_precision(Precision precision) {
-  const bool stays = is_half(precision.operand) ? backend::reads_half_types() && has_tensor_cores()
-                                                : precision.operand == Format::kFloat64;
+  const bool stays =
+      is_half(precision.operand) ? has_tensor_cores() : precision.operand == Format::kFloat64;
   return {precision.stored, stays ? precision.operand : Format::kFloat32};
 }
 

@@ -103,7 +103,7 @@ void recurrent_backward(const Recurrence<T>& call, const Cell* cells,
     }
   }
   const cuda::BackwardWalk<T> walk{{call, {0, batch.steps}}, io, gradients.data()};
-  cuda::drive(cuda::BackwardPass<Cell>{{walk, {cells[0], cells[1]}}});
+  cuda::drive(walk, cells);
   cuda::finish_gradients(walk);
 }
 

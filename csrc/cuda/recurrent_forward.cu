@@ -72,13 +72,12 @@ void walk_forward(const Recurrence<T>& call, const RecurrentForward& io,
 
 namespace torch_ext::backend {
 
-bool reads_half_types() { return false; }
+bool reads_half_types() { return true; }
 
 template <class Cell, class T>
 void recurrent_forward(const Recurrence<T>& call, const Cell* cells, const RecurrentForward& io) {
-  cuda::walk_forward<T>(call, io, [&](const cuda::ForwardWalk<T>& walk) {
-    cuda::drive(cuda::ForwardPass<Cell>{{walk, {cells[0], cells[1]}}});
-  });
+  cuda::walk_forward<T>(call, io,
+                        [&](const cuda::ForwardWalk<T>& walk) { cuda::drive(walk, cells); });
 }
 
 TE_FOR_EACH_CELL(TE_INSTANTIATE_FORWARD)

@@ -66,6 +66,20 @@ class LinkProduct {
   std::function<void()> run_;
 };
 
+// A rough model of a step: the host's launches, or else the products and the rows' memory traffic.
+inline double stepwise_microseconds(const Recurrence<float>& call) {
+  constexpr double kPerLaunch = 10, kBytesPerProcessor = 20e3;  // the last in a microsecond
+  const Format operand = call.precision.operand;
+  const double rate = is_half(operand) ? 1.5e6 : operand == Format::kFloat32 ? 0.15e6 : 0.75e6;
+  double sequence = 6.0 * call.plan.record_width * sizeof(float) / kBytesPerProcessor;
+  for (const Product& product : call.plan.stages)
+    sequence += product.width() * (product.depth / rate);
+  // A block takes a few microseconds however short its row is, and a processor runs a few at once.
+  sequence = std::max(sequence, 1.0);
+  return std::max(kPerLaunch * call.plan.stages.size * (1 + call.directions),
+                  sequence * call.directions * call.batch.size / processors());
+}
+
 template <class Pass, class T = typename Pass::Scalar>
 void run_stepwise(const Pass& pass) {
   const Batch& batch = pass.call.batch;

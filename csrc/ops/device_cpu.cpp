@@ -10,10 +10,11 @@ std::int32_t type() { return aoti_torch_device_type_cpu(); }
 std::int32_t current_index() { return -1; }
 std::shared_ptr<void> make_current(const torch::stable::Tensor&) { return nullptr; }
 
-// Weak, so that the tests of the CUDA kernels on the host can pass lengths off as a GPU's.
+// These two are weak, so that the tests of the CUDA kernels on the host can stand in for them.
 __attribute__((weak)) bool on_host(const torch::stable::Tensor&) { return true; }
 
-void addmm(AtenTensorHandle out, AtenTensorHandle a, AtenTensorHandle b, double beta) {
+__attribute__((weak)) void addmm(AtenTensorHandle out, AtenTensorHandle a, AtenTensorHandle b,
+                                 double beta) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_cpu_addmm_out(out, out, a, b, beta, 1));
 }
 

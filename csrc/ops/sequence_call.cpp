@@ -132,7 +132,9 @@ Precision SequenceCall::precision(int64_t operands) const {
   TE_CHECK(operands >= 0 && operands < 4,
            "operands must be 0 (as stored), 1 (TF32), 2 (bfloat16) or 3 (float16), got ", operands);
   if (packed_) return {Format::kFloat32, *packed_, true};
-  return {format_of(stored_), dtype_ == ScalarType::Float ? kAsked[operands] : format_of(dtype_)};
+  // TF32 holds a half type exactly.
+  const bool as_asked = dtype_ == ScalarType::Float || (operands == 1 && dtype_ != arithmetic_);
+  return {format_of(stored_), as_asked ? kAsked[operands] : format_of(dtype_)};
 }
 
 void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,

@@ -73,9 +73,12 @@ def test_values_and_gradients(name, options, form, has_state, device):
 
 @every_cell
 def test_float32(name, device):
-    pair = make_pair(name, device, torch.float32, num_layers=2, bidirectional=True)
+    """Against float64: two float32 results may each be right and still differ by twice as much."""
+    ours, theirs = make_pair(name, device, torch.float32, num_layers=2, bidirectional=True)
     x = random(7, 2, 3, device=device, dtype=torch.float32)
-    assert_close(*(with_gradients(module(x), x, module) for module in pair))
+    theirs, exact_x = theirs.double(), x.detach().double().requires_grad_()
+    exact = with_gradients(theirs(exact_x), exact_x, theirs)
+    assert_close(with_gradients(ours(x), x, ours), [result.float() for result in exact])
 
 
 @every_configuration

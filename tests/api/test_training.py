@@ -145,8 +145,7 @@ def test_autocast_takes_mixed_types_in_the_functions(device):
         return torch_ext.gru(x, *gru), torch_ext.lstm(x, lstm, aux_input=aux)
 
     with torch.autocast(device.type, torch.float16):
-        got = run(aux)
-    assert_close(got, run(aux.float()), rtol=0, atol=0)
+        assert_close(run(aux), run(aux.float()), rtol=0, atol=0)
 
 
 @every_op

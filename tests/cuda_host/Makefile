@@ -15,7 +15,7 @@ endif
 KERNEL_FLAGS := $(SANITIZE) -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing
 
 OPS := $(filter-out %/device_cuda.cpp,$(wildcard $(CSRC)/ops/*.cpp))
-OBJECTS := $(BUILD)/device.o $(OPS:$(CSRC)/ops/%.cpp=$(BUILD)/ops/%.o)
+OBJECTS := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard *.cpp)) $(OPS:$(CSRC)/ops/%.cpp=$(BUILD)/ops/%.o)
 OBJECTS += $(patsubst $(CSRC)/cuda/%.cu,$(BUILD)/$(SANITIZER)/%.o,$(wildcard $(CSRC)/cuda/*.cu))
 
 $(BUILD)/$(SANITIZER)/cuda_host.so: $(OBJECTS)
@@ -29,8 +29,8 @@ $(BUILD)/ops/%.o: $(CSRC)/ops/%.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -O0 $(TORCH_FLAGS) -c $< -o $@
 
-$(BUILD)/device.o: device.cpp
+$(BUILD)/%.o: %.cpp
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(TORCH_FLAGS) -fcf-protection=none -c $< -o $@
+	$(CXX) $(FLAGS) -O3 $(TORCH_FLAGS) -fcf-protection=none -c $< -o $@
 
 -include $(OBJECTS:.o=.d)

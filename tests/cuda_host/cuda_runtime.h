@@ -1,4 +1,4 @@
-// Stands in for CUDA's header, so that the sources in csrc/cuda compile for the host. device.cpp
+// Stands in for CUDA's header, so that the sources in csrc/cuda compile for the host. scheduler.cpp
 // runs each CUDA thread as a fiber, with real barriers, shuffles and shared memory.
 #pragma once
 
@@ -9,15 +9,17 @@
 
 #define __global__
 #define __device__
-#define __shared__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
 };
 
 using cudaStream_t = struct Stream*;
@@ -29,10 +31,15 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrComputeCapabilityMajor,
-  cudaDevAttrL2CacheSize
+  cudaDevAttrL2CacheSize,
+  cudaDevAttrCooperativeLaunch
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -51,8 +58,9 @@ void barrier(int line);
 std::uint64_t exchange(std::uint64_t bits, unsigned lane);
 void trip(const char* condition);
 cudaError_t allow_shared(const void* kernel, size_t bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, size_t argument_bytes,
-                   const std::function<void()>& body);
+int blocks_per_processor(const void* kernel, size_t shared);
+cudaError_t launch(const cudaLaunchConfig_t& config, bool cooperative, const void* kernel,
+                   size_t argument_bytes, const std::function<void()>& body);
 
 template <class T>
 T from_lane(T value, unsigned lane) {
@@ -102,8 +110,29 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, in
 }
 
 template <class Argument>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Argument)) {
+  attributes->ptxVersion = 80;
+  return cudaSuccess;
+}
+
+template <class Argument>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void (*kernel)(Argument),
+                                                          int, size_t shared) {
+  *blocks = cuda_host::blocks_per_processor(reinterpret_cast<const void*>(kernel), shared);
+  return cudaSuccess;
+}
+
+template <class Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
                                const Argument& argument) {
-  return cuda_host::launch(*config, reinterpret_cast<const void*>(kernel), sizeof argument,
+  return cuda_host::launch(*config, false, reinterpret_cast<const void*>(kernel), sizeof argument,
                            [&] { kernel(argument); });
+}
+
+template <class Argument>
+cudaError_t cudaLaunchCooperativeKernel(void (*kernel)(Argument), dim3 grid, dim3 block,
+                                        void** arguments, size_t shared, cudaStream_t stream) {
+  return cuda_host::launch({grid, block, shared, stream}, true,
+                           reinterpret_cast<const void*>(kernel), sizeof(Argument),
+                           [&] { kernel(*static_cast<Argument*>(*arguments)); });
 }

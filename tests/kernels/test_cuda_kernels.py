@@ -1,43 +1,26 @@
 """What only the CUDA kernels do. Most of it also runs when they are compiled for the host."""
 
-import ctypes
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 from cases import FORMS, OPS, check_against_reference, make_case
+from cuda_host.host import ON_HOST, device_with, host_only
 
-from torch_ext._ops import library
+from torch_ext import _self_check
+from torch_ext.cells import CELLS
 
-ON_HOST = library.INSTRUCTION_SET == "cuda_host"
-host_only = pytest.mark.skipif(not ON_HOST, reason="test_backends.py runs this")
 every_op = pytest.mark.parametrize("name", OPS)
+every_cell = pytest.mark.parametrize("name", CELLS)
 ops = torch.ops.torch_ext
-
-
-def host_library():
-    return ctypes.CDLL(os.environ["_TORCH_EXT_CPU_LIBRARY"])
 
 
 def failed_assert(call, *args):
     """Runs the call to its end whatever it asserts, and returns the condition that failed."""
-    watch = host_library().cuda_host_watch_asserts
-    watch.restype = ctypes.c_char_p
-    watch(True)
-    try:
+    with device_with(watches_asserts=True) as counts:
         call(*args)
-    finally:
-        condition = watch(False)
-    return condition.decode()
-
-
-@pytest.fixture
-def cuda_device(device):
-    if device.type == "cpu" and not ON_HOST:
-        pytest.skip("test_backends.py runs this")
-    return device
+    return counts.failed_assert.decode()
 
 
 def forward_and_backward(case):
@@ -48,7 +31,7 @@ def forward_and_backward(case):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["gru", "lstm"])
+@every_cell
 @pytest.mark.parametrize("driver", ["persistent", "stepwise"])
 @pytest.mark.parametrize("form", FORMS)
 def test_forced_driver(name, driver, form, cuda_device, monkeypatch):
@@ -64,29 +47,116 @@ def test_a_driver_that_cannot_run_says_why(cuda_device, monkeypatch):
     monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "persistent")
     with pytest.raises(RuntimeError, match="bytes of shared memory"):
         case.native()
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "resident")
+    with pytest.raises(RuntimeError, match="a dtype other than float64"):
+        case.to(cuda_device, torch.float64).native()
     monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "fast")
-    with pytest.raises(RuntimeError, match="must be auto, persistent or stepwise, got 'fast'"):
+    with pytest.raises(
+        RuntimeError, match="must be auto, resident, persistent or stepwise, got 'fast'"
+    ):
         case.native()
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("size", range(126, 142, 3))
+@pytest.mark.parametrize("size", range(89, 101, 2))
 def test_around_the_shared_memory_limit(size, cuda_device):
     case = make_case("gru", size, sizes=(size,), steps=2, batch=9, form="lengths", plain=True)
-    check_against_reference(case, cuda_device, torch.float32)
+    check_against_reference(case, cuda_device, torch.float64)
+
+
+@pytest.mark.kernels
+@every_cell
+@pytest.mark.parametrize("driver", ["persistent", "stepwise"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_forced_driver_in_narrower_types(name, driver, dtype, cuda_device, monkeypatch):
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
+    for seed in range(2):
+        check_against_reference(make_case(name, seed, plain=True), cuda_device, dtype)
 
 
 @host_only
 @pytest.mark.kernels
 @every_op
-@pytest.mark.parametrize("form", ["dense", "lengths"])
+@pytest.mark.parametrize("form", FORMS)
 def test_no_synchronisation_on_the_host(name, form):
-    count = host_library().cuda_host_synchronisations
-    before = count()
-    forward_and_backward(make_case(name, 1, form=form).to("cpu", torch.float32))
-    assert count() == before
-    ops.mask_offsets(torch.ones(2, 2, dtype=torch.bool))
-    assert count() == before + 1
+    case = make_case(name, 1, form=form, sizes=(7,)).to("cpu", torch.float32)
+    if case.call.offsets is not None:
+        case = case.replace(longest=6)
+    with device_with() as counts:
+        forward_and_backward(case)
+        assert counts.synchronisations == 0
+        ops.mask_offsets(torch.ones(2, 2, dtype=torch.bool))
+        assert counts.synchronisations == 1
+
+
+@host_only
+@pytest.mark.kernels
+@every_cell
+@pytest.mark.parametrize("form", ["lengths", "holes", "packed"])
+def test_stepwise_with_lengths_on_the_host(name, form, monkeypatch):
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "stepwise")
+    with device_with(host_sees_lengths=True):
+        for seed in range(2):
+            check_against_reference(make_case(name, seed, form=form, batch=7), "cpu", torch.float64)
+
+
+@host_only
+@pytest.mark.kernels
+def test_stepwise_multiplies_only_live_rows(monkeypatch):
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "stepwise")
+    weights, lengths = [torch.ones(5, 3), torch.ones(5, 5), None, None], torch.tensor([1, 4, 0, 2])
+    with device_with(host_sees_lengths=True) as counts:
+        ops.rnn(torch.ones(9, 4, 3), weights, [None], lengths)
+    assert counts.gemm_rows == 9 * 4 + lengths.sum()  # the input's, and then the steps'
+
+
+@host_only
+@pytest.mark.kernels
+@every_cell
+@pytest.mark.parametrize("driver", _self_check.DRIVERS)
+@pytest.mark.parametrize("form", FORMS)
+def test_inference_in_windows(name, driver, form, monkeypatch):
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
+    case = make_case(name, FORMS.index(form), form=form, steps=7, batch=3, sizes=(5, 9), plain=True)
+    case = case.to("cpu", torch.float32)
+    launches = []
+    for cache in (1 << 20, 150):
+        with device_with(cache_bytes=cache) as counts, torch.no_grad():
+            launches.append((case.native(), counts.launches))
+    (whole, few), (windowed, many) = launches
+    assert many > few
+    torch.testing.assert_close(windowed, whole)
+
+
+@pytest.mark.cuda
+def test_inference_does_not_hold_every_steps_sums():
+    x = torch.randn(4000, 64, 16, device="cuda")
+    weights = [torch.randn(1024, size, device="cuda") / 16 for size in (16, 256)] + [None, None]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    output = ops.lstm(x, weights, [None, None])[0]
+    assert torch.cuda.max_memory_allocated() - before < 3 * output.nbytes  # the sums are 4 of those
+
+
+@pytest.mark.kernels
+def test_self_check(cuda_device, capsys, monkeypatch):
+    if ON_HOST:  # which is slow
+        monkeypatch.setattr(_self_check, "_SIZES", dict.fromkeys(_self_check.DRIVERS, (20,)))
+        monkeypatch.setattr(_self_check, "_CELLS", dict([*_self_check._CELLS.items()][-1:]))
+    assert _self_check.report(cuda_device)
+    text = capsys.readouterr().out
+    assert "not available" in text and "FAILED" not in text  # float64 is never resident
+    monkeypatch.setattr(_self_check, "_CELLS", {})
+    monkeypatch.setitem(_self_check.BOUNDS, torch.float32, 0)
+    assert not _self_check.report(cuda_device)
+    assert "checks FAILED" in capsys.readouterr().out
+
+
+def test_self_check_without_a_gpu_says_so(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "-m", "torch_ext", "--check"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "--check compares the CUDA kernels" in result.stderr
 
 
 @host_only

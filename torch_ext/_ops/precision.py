@@ -35,3 +35,16 @@ def may_use_tf32(input: Tensor) -> bool:
 @constant_when_compiled  # dynamo guards the setting itself
 def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@constant_when_compiled
+def _refuses_float16_operands() -> bool:
+    """With this setting, torch has no product of float16 matrices that gives float32."""
+    return torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def on_cuda(input: Tensor, operands: int) -> int:
+    """`operands` as torch's settings for CUDA's products leave them. TF32 holds float16 exactly."""
+    if operands == FLOAT16 or input.dtype == torch.float16:
+        return TF32 if _refuses_float16_operands() else operands
+    return operands or (TF32 if may_use_tf32(input) else OWN)

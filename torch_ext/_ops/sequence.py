@@ -117,8 +117,8 @@ class SequenceOp:
         # Not left to the op's own autocast rule, which the compiler of torch 2.10 skips.
         if is_compiling() or any_autocast_enabled():
             input, weights, states, operands = precision.autocast(input, weights, states)
-        if not operands and input.is_cuda and precision.may_use_tf32(input):
-            operands = precision.TF32
+        if input.is_cuda:
+            operands = precision.on_cuda(input, operands)
         if operands:
             named["operands"] = operands
         return input, weights, states

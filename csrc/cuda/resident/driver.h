@@ -1,0 +1,70 @@
+// The driver for tensor cores: one launch walks the whole sequence in both directions, with the
+// recurrent weights in registers and shared memory, and each unit's fields in a thread's registers.
+#pragma once
+
+#include "cells/plain.h"
+#include "cuda/resident/backward.h"
+#include "cuda/resident/forward.h"
+
+namespace torch_ext::cuda::resident {
+
+template <class Cell, class Walk, bool kPlain>
+struct Kernel : Arguments<Cell, Walk> {
+  TE_DEVICE void operator()() const {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+    std::conditional_t<Walk::kBackward, Backward<Cell, kPlain>, Forward<Cell, kPlain>> self(*this);
+    const int64_t jobs = this->walk.call.directions * this->layout.jobs_per_direction;
+    for (int64_t job = blockIdx.y; job < jobs; job += gridDim.y) self.run(job);
+    self.finish();
+#endif
+  }
+};
+
+template <class Cell, class Walk>
+class Driver {
+ public:
+  Driver(const Walk& walk, const Cell* cells) : arguments_{walk, {cells[0], cells[1]}} {
+    with_kernel([&](auto* kernel, Build build) {
+      using Own = std::remove_pointer_t<decltype(kernel)>;
+      if (has_tensor_cores() && built_for_tensor_cores<Own>()) {
+        choice_ = choose_layout(walk.call, build, capacity<Own>);
+      }
+    });
+  }
+
+  bool fits() const { return choice_.has_value(); }
+  double step_microseconds() const { return choice_->microseconds; }
+
+  void run() {
+    if (arguments_.walk.call.batch.size == 0) return;
+    const Layout& layout = arguments_.layout = choice_->layout;
+    with_kernel([&](auto* kernel, Build build) {
+      const runtime::Buffer<char> memory = pack(arguments_.walk, build, layout, arguments_.packed);
+      const std::remove_pointer_t<decltype(kernel)> own{arguments_};
+      if (layout.alone()) return launch(1, layout.groups, layout.shared_bytes, own);
+      launch_together(layout.blocks, layout.groups, layout.shared_bytes, own);
+    });
+  }
+
+ private:
+  bool is_plain() const {
+    const Recurrence<float>& call = arguments_.walk.call;
+    return are_plain(arguments_.cells, call.directions) && call.plan.outputs <= 1 &&
+           !call.plan.zones_out && !call.dropout;
+  }
+
+  template <class Body>
+  void with_kernel(const Body& body) const {
+    const auto with = [&](auto plain) {
+      constexpr bool kPlain = decltype(plain)::value;
+      body(static_cast<Kernel<Cell, Walk, kPlain>*>(nullptr),
+           kBuild<Cell, Walk::kBackward, kPlain>);
+    };
+    is_plain() ? with(std::true_type{}) : with(std::false_type{});
+  }
+
+  Arguments<Cell, Walk> arguments_;
+  std::optional<Choice> choice_;
+};
+
+}  // namespace torch_ext::cuda::resident
