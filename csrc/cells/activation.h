@@ -76,14 +76,15 @@ struct Activation {
   // loops short without compiling one per combination.
   template <Kind kUsual, class V>
   TE_INLINE Sloped<V> usually(V x) const {
-    if (TE_UNLIKELY(kind != kUsual || limit > 0)) return general(x);
+    if (TE_UNLIKELY(kind != kUsual || limit > 0)) return general(*this, x);
     return evaluate(kUsual, x);
   }
 
  private:
+  // By value: a pointer to the cell would put it in a GPU thread's local memory.
   template <class V>
-  TE_RARE Sloped<V> general(V x) const {
-    const Sloped<V> argument = clip(x, limit), result = evaluate(kind, argument.value);
+  static TE_RARE Sloped<V> general(Activation own, V x) {
+    const Sloped<V> argument = clip(x, own.limit), result = own.evaluate(own.kind, argument.value);
     return {result.value, result.slope * argument.slope};
   }
 

@@ -8,7 +8,7 @@
 
 #ifdef __CUDACC__
 #define TE_INLINE __host__ __device__ __forceinline__
-#define TE_RARE TE_INLINE  // a real call would spill the caller's registers
+#define TE_RARE __host__ __device__ __noinline__
 #define TE_LAMBDA
 #elif defined(TE_FLATTENS) && !defined(__clang__)
 // For a file whose entry points have the attribute `flatten`. GCC would otherwise optimise deeply
