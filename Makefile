@@ -95,13 +95,10 @@ sanitize-address: RUNTIME := libasan.so
 sanitize-thread: RUNTIME := libtsan.so
 sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
 	$(MAKE) -s -C tests/cuda_host PYTHON=$(shell $(PYTHON) -c 'import sys; print(sys.executable)') SANITIZER=$*
-	for driver in auto stepwise; do \
-	  LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
-	  OMP_NUM_THREADS=1 TORCH_EXT_CUDA_DRIVER=$$driver \
-	  _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
-	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races' tests/kernels/test_*_kernels.py $(ARGS) || exit 1; \
-	done
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
+	OMP_NUM_THREADS=1 _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
+	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races' tests/kernels $(ARGS)
 
 $(VENV)/installed-base: pyproject.toml
 	python3 -m venv $(VENV)

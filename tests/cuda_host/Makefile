@@ -9,13 +9,13 @@ TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('to
 FLAGS := -std=c++20 -O1 -fPIC -fvisibility=hidden -MMD -MP -I. -I$(CSRC)
 TORCH_FLAGS := -DTORCH_TARGET_VERSION=0x020a000000000000 -I$(TORCH)/include
 ifneq ($(SANITIZER),none)
-SANITIZE := -g -fsanitize=$(SANITIZER)
+SANITIZE := -g1 -fsanitize=$(SANITIZER)
 endif
 # A misaligned access is a fault on a device.
 KERNEL_FLAGS := $(SANITIZE) -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing
 
 OPS := $(filter-out %/device_cuda.cpp,$(wildcard $(CSRC)/ops/*.cpp))
-OBJECTS := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard *.cpp)) $(OPS:$(CSRC)/ops/%.cpp=$(BUILD)/ops/%.o)
+OBJECTS := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard *.cpp)) $(BUILD)/ops.o
 OBJECTS += $(patsubst $(CSRC)/cuda/%.cu,$(BUILD)/$(SANITIZER)/%.o,$(wildcard $(CSRC)/cuda/*.cu))
 
 $(BUILD)/$(SANITIZER)/cuda_host.so: $(OBJECTS)
@@ -25,9 +25,10 @@ $(BUILD)/$(SANITIZER)/%.o: $(CSRC)/cuda/%.cu
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(KERNEL_FLAGS) -x c++ -c $< -o $@
 
-$(BUILD)/ops/%.o: $(CSRC)/ops/%.cpp
+# As one source, since torch's headers take longer to compile than the ops do.
+$(BUILD)/ops.o: $(OPS)
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -O0 $(TORCH_FLAGS) -c $< -o $@
+	$(CXX) $(FLAGS) -O0 $(TORCH_FLAGS) $(addprefix -include ,$(OPS)) -x c++ -c /dev/null -o $@
 
 $(BUILD)/%.o: %.cpp
 	@mkdir -p $(@D)

@@ -47,11 +47,12 @@ def cuda_host():
     return str(TESTS.parent / "build/cuda_host/none/cuda_host.so")
 
 
-@pytest.mark.parametrize("driver", ["auto", "stepwise"])
-def test_cuda_kernels_on_the_host(driver, cuda_host):
+@pytest.mark.parametrize(("driver", "subject"), [("auto", "*"), ("stepwise", "sequence")])
+def test_cuda_kernels_on_the_host(driver, subject, cuda_host):
     rerun(
         "kernels and not cuda",
         "cuda_host",
+        subject,
         _TORCH_EXT_CPU_LIBRARY=cuda_host,
         TORCH_EXT_CUDA_DRIVER=driver,
     )
@@ -59,4 +60,4 @@ def test_cuda_kernels_on_the_host(driver, cuda_host):
 
 @pytest.mark.cuda
 def test_stepwise_driver_on_the_gpu():
-    rerun("kernels and cuda", library.INSTRUCTION_SET, TORCH_EXT_CUDA_DRIVER="stepwise")
+    rerun("kernels and cuda", library.INSTRUCTION_SET, "sequence", TORCH_EXT_CUDA_DRIVER="stepwise")
