@@ -38,6 +38,9 @@ def main() -> None:
     parser.add_argument("--neighbours", action="store_true", help="add one near each workload")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument(
+        "--turn", type=float, default=0.06, help="seconds of a turn, and of a pause"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
     arguments = parser.parse_args()
     shapes = by_size(sweep()) if arguments.sweep else dict(arguments.shapes or WORKLOADS)
@@ -48,7 +51,7 @@ def main() -> None:
     about = {**machine.describe(), **runtimes.VERSIONS, "FMA limit, GFLOP/s": limit}
     print(about)
 
-    results, clock = [], Clock(arguments.rounds)
+    results, clock = [], Clock(arguments.rounds, arguments.turn, arguments.turn)
     for name, suite in SUITES.items():
         for race in suite(shapes) if name in arguments.suites else ():
             with torch.inference_mode(not race.trains):

@@ -26,15 +26,19 @@ class _Switch:
         return job()
 
 
-def _race(group: str, workload: str, theirs: Module, make: Callable[[Module], Job]) -> Race:
+def _race(
+    group: str, workload: str, theirs: Module, make: Callable[[Module], Job], one_step: bool = False
+) -> Race:
+    """Other suites have torch.nn on sequences, where it would take most of this one's time."""
     run = _Switch().run
     # The last one leaves the switch off, for the races that follow.
     jobs = {
         "enable": partial(run, torch_ext.enable, make(theirs)),
         "convert": partial(run, torch_ext.disable, make(torch_ext.convert(theirs))),
-        "torch.nn": partial(run, torch_ext.disable, make(theirs)),
     }
-    groups = {f"{group}, enable / {peer}": ["enable", peer] for peer in ("convert", "torch.nn")}
+    if one_step:
+        jobs["torch.nn"] = partial(run, torch_ext.disable, make(theirs))
+    groups = {f"{group}, enable / {peer}": ["enable", peer] for peer in list(jobs)[1:]}
     return Race(groups, workload, jobs, trains=not group.endswith("inference"))
 
 
@@ -43,11 +47,12 @@ def layers(shapes: Shapes) -> Iterator[Race]:
         for workload, shape in shapes.items():
             make, x = getattr(torch.nn, cell), shape.input()
             layer = make(shape.features, shape.hidden, bidirectional=shape.directions == 2)
-            yield _race(f"{cell} inference", workload, layer, lambda own, x=x: partial(own, x))
-            yield _race(f"{cell} training", workload, layer, partial(training, input=x))
+            race = partial(_race, workload=workload, theirs=layer, one_step=shape.steps == 1)
+            yield race(f"{cell} inference", make=lambda own, x=x: partial(own, x))
+            yield race(f"{cell} training", make=partial(training, input=x))
             if shape.batch > 1:
                 ragged = partial(training, input=packed(x, shape))
-                yield _race(f"{cell} ragged training", workload, layer, ragged)
+                yield race(f"{cell} ragged training", make=ragged)
 
 
 def cells(_: Shapes) -> Iterator[Race]:
@@ -60,5 +65,6 @@ def cells(_: Shapes) -> Iterator[Race]:
     for name in ("RNNCell", "GRUCell", "LSTMCell"):
         for batch, size in ((1, 64), (16, 64), (1, 256), (16, 256), (64, 512)):
             cell, x = getattr(torch.nn, name)(size, size), torch.randn(decoder.STEPS, batch, size)
-            yield _race(f"{name} inference", f"B {batch}, H {size}", cell, partial(infer, x))
-            yield _race(f"{name} training", f"B {batch}, H {size}", cell, partial(train, x))
+            race = partial(_race, workload=f"B {batch}, H {size}", theirs=cell, one_step=True)
+            yield race(f"{name} inference", make=partial(infer, x))
+            yield race(f"{name} training", make=partial(train, x))
