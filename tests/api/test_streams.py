@@ -85,6 +85,14 @@ def test_outlives_its_layer_and_follows_loaded_weights():
     assert_equal(run(stream, torch._neg_view(-x)), freeze(layer)(x)[0])
 
 
+def test_takes_half_types_under_autocast():
+    frozen, x = freeze(nn.GRU(5, 6)), torch.randn(4, 1, 5).bfloat16()
+    stream, state = frozen.stream(), torch.randn(1, 1, 6).bfloat16()
+    with torch.autocast("cpu"):
+        stream.state = state
+        assert_equal(run(stream, x), frozen(x, state)[0])
+
+
 @pytest.mark.parametrize("setting", ["reverse", "bidirectional"])
 def test_a_backward_direction_is_refused(setting):
     with pytest.raises(ValueError, match=f"{setting}=True cannot stream: .* the last frame"):

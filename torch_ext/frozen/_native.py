@@ -107,7 +107,9 @@ class Stack:
 
     def __init__(self, op: FrozenOp, layers: Sequence[Weights], named: Mapping[str, Any]) -> None:
         self.number = next(self._numbers)
-        weakref.finalize(self, CPU_LIBRARY.torch_ext_release_stack, ctypes.c_int64(self.number))
+        release = CPU_LIBRARY.torch_ext_release_stack
+        # Not at exit, when other handlers and threads may still use it.
+        weakref.finalize(self, release, ctypes.c_int64(self.number)).atexit = False
         for weights in layers:
             op.prepare(self.number, weights, named)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._checks import check_argument, check_tensor, describe_state
+from torch_ext._ops import precision
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import resolved
 from torch_ext.frozen import _native
@@ -38,7 +39,7 @@ class Stream:
 
     def _step_unusual(self, frame: Tensor) -> Tensor:
         check_tensor(frame, "frame")
-        _native.check_frozen_call(frame, "frame")
+        frame = _accepted(frame, "frame")
         check_argument(frame, "frame", self._frame_shape, "batch_size, input_size")
         output = _native.step(self._number, resolved(frame), self._memory)
         if output is None:
@@ -65,7 +66,7 @@ class Stream:
         for index, (own, given) in enumerate(pairs):
             name = f"state[{index}]" if several else "state"
             check_argument(given, name, own.shape, "like the stream's")
-            _native.check_frozen_call(given.detach(), name)
+            _accepted(given.detach(), name)
         for own, given in pairs:
             own.copy_(given.detach())
 
@@ -80,6 +81,13 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise TypeError("a stream cannot be pickled or copied: give its `state` to a new stream")
+
+
+def _accepted(tensor: Tensor, name: str) -> Tensor:
+    """As the layer takes it: in float32, or under autocast in a half type."""
+    tensor = precision.autocast(tensor, [], [])[0]
+    _native.check_frozen_call(tensor, name)
+    return tensor
 
 
 def _chosen(rows: Any, count: int) -> Tensor:
