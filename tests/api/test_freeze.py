@@ -178,8 +178,51 @@ def test_nothing_goes_stale():
     frozen._frozen["weight_hh_l0"].words.share_memory_()  # as sending it to a process does
     with pytest.raises(AttributeError, match="weight_hh_l0 is frozen"):
         frozen.weight_hh_l0 = torch.zeros(12, 4)
-    for each in (frozen, layer):
-        each.batch_first, each.clip = True, 0.1
+    assert_same(frozen(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "value"),
+    [
+        (nn.GRU(3, 4), "clip", 0.1),
+        (nn.GRU(3, 4, 2), "num_layers", 1),
+        (nn.GRU(3, 4), "frozen_dtype", torch.int8),
+        (nn.SVDF(3, 4, 2, rank=2), "rank", 4),
+        (nn.SVDF(3, 4, 2, bias=False), "bias", torch.nn.Parameter(torch.ones(4))),
+    ],
+)
+def test_the_settings_are_frozen(layer, name, value):
+    frozen = freeze(layer)
+    before = getattr(frozen, name)
+    with pytest.raises(AttributeError, match=f"{name} is frozen"):
+        setattr(frozen, name, value)
+    assert getattr(frozen, name) == before
+
+
+def test_no_setting_changes_unseen():
+    frozen = freeze(nn.GRU(3, 4, activations=["sigmoid", "relu"]))
+    frozen.training = True
+    assert not frozen.training and frozen.activations == ("sigmoid", "relu")
+
+
+def test_a_hook_may_rename_what_is_loaded():
+    def rename(module, state, *rest):
+        state["weight_hh_l0"] = state.pop("recurrent")
+
+    layer, other, x = nn.GRU(FEATURES, 4), nn.GRU(FEATURES, 4), torch.randn(5, 2, FEATURES)
+    layer.register_load_state_dict_pre_hook(rename)
+    frozen, state = freeze(layer), other.state_dict()
+    state["recurrent"], state["spare"] = state.pop("weight_hh_l0"), x
+    assert frozen.load_state_dict(state, strict=False) == ([], ["spare"])
+    assert_same(frozen(x), other(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("norm", [parametrizations.weight_norm, torch.nn.utils.spectral_norm])
+def test_a_normalised_layer_saves_and_loads(norm):
+    layer, x = norm(torch.nn.GRU(FEATURES, 4), "weight_hh_l0").eval(), torch.randn(5, 2, FEATURES)
+    frozen = pickle.loads(pickle.dumps(freeze(layer)))
+    frozen.load_state_dict(dict(frozen.state_dict()))
     assert_same(frozen(x), layer(x))
 
 
@@ -290,6 +333,9 @@ def test_bad_arguments(call, message):
         call(freeze(nn.LSTM(3, 4)))
 
 
-def test_warns_when_there_is_nothing_to_freeze():
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script])
+def test_warns_when_there_is_nothing_to_freeze(wrap):
+    model = wrap(torch.nn.Linear(2, 2))
     with pytest.warns(UserWarning, match="found no GRU"):
-        torch_ext.freeze(torch.nn.Linear(2, 2))
+        assert not torch_ext.freeze(model).weight.requires_grad

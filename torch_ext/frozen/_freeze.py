@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -15,6 +15,8 @@ from torch_ext._convert import convert_and_count
 from torch_ext.frozen._layer import FrozenLayer, frozen_class
 from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix
 from torch_ext.nn._stack import RecurrentStack
+
+_NORMS = (parametrizations.__name__, SpectralNorm.__module__)
 
 
 def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
@@ -30,13 +32,14 @@ def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have values to freeze, got parameters on the meta device")
     with torch.inference_mode(False), torch.no_grad():
-        result = convert_and_count(_copy(model))[0].cpu().float().eval().requires_grad_(False)
-        result.zero_grad()
+        result = convert_and_count(_copy(model))[0].cpu().float().eval()
+        for parameter in result.parameters():  # a scripted model has no requires_grad_
+            parameter.requires_grad, parameter.grad = False, None
         layers = [each for each in result.modules() if isinstance(each, (RecurrentStack, nn.SVDF))]
         for layer in layers:
             _freeze_layer(layer, dtype)
     if not layers:
-        warnings.warn("freeze found no GRU, LSTM, RNN or SVDF layer", stacklevel=2)
+        warnings.warn("freeze found no GRU, LSTM, RNN or SVDF layer that it can pack", stacklevel=2)
     return result
 
 
@@ -52,12 +55,22 @@ def _copy(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, computed)
 
 
-def _freeze_layer(layer: Any, dtype: torch.dtype) -> None:
+def _remove_weight_hooks(layer: torch.nn.Module) -> None:
+    """Those of pruning and the norms. The user's own stay."""
     hooks = _compat.forward_pre_hooks(layer)
     for key, hook in list(hooks.items()):
         if isinstance(hook, (WeightNorm, SpectralNorm, prune.BasePruningMethod)):
             hook.remove(layer)  # leaves the weight that it computes
             del hooks[key]
+    # Their hooks for state dicts look for keys that are gone, and weight_norm's cannot be pickled.
+    for table in [value for name, value in vars(layer).items() if name.endswith("hooks")]:
+        for key, hook in list(table.items()) if isinstance(table, dict) else ():
+            if getattr(getattr(hook, "hook", hook), "__module__", None) in _NORMS:
+                del table[key]
+
+
+def _freeze_layer(layer: Any, dtype: torch.dtype) -> None:
+    _remove_weight_hooks(layer)
     names = [name for own in layer._layer_names for name in own if name]
     names = [name for name in names if getattr(layer, name) is not None]
     frozen = {name: _frozen_weight(layer, name, dtype) for name in names}
@@ -73,6 +86,9 @@ def _freeze_layer(layer: Any, dtype: torch.dtype) -> None:
     for name in names:
         for table in (_compat.own_parameters(layer), _compat.own_buffers(layer), vars(layer)):
             table.pop(name, None)
+    for name in unfrozen._defaults():
+        if isinstance(vars(layer).get(name), list):  # which could be edited behind the stack's back
+            vars(layer)[name] = tuple(vars(layer)[name])
     vars(layer).update(_frozen=frozen, frozen_dtype=dtype)
     layer.__class__ = frozen_class(unfrozen)
     layer._prepare()

@@ -61,14 +61,16 @@ class FrozenLayer(torch.nn.Module):
         return [self._frozen.get(name) if name else None for name in names]
 
     def _op(self, input: Tensor, weights: Any, states: Any, **named: Any) -> Sequence[Tensor]:
-        return _native.OPS[self._unfrozen._op.operator.name](input, weights, states, named)
+        return self._frozen_op()(input, weights, states, named)
+
+    def _frozen_op(self) -> _native.FrozenOp:
+        return _native.OPS[self._unfrozen._op.operator.name]
 
     def _prepare(self) -> None:
         layer: Any = self
-        op = _native.OPS[self._unfrozen._op.operator.name]
         named = {**layer._options(), "batch_first": layer.batch_first}
         layers = [self._weights(names) for names in layer._layer_names]
-        self._stack = _native.Stack(op, layers, named)
+        self._stack = _native.Stack(self._frozen_op(), layers, named)
 
     def __getattr__(self, name: str) -> Any:
         weight = vars(self).get("_frozen", {}).get(name)
@@ -79,9 +81,12 @@ class FrozenLayer(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._frozen:
             raise AttributeError(f"{name} is frozen: use load_state_dict, or freeze a new copy")
+        # The packing, the stack and its streams all depend on the settings.
+        if "_stack" in vars(self) and name in (*self._unfrozen._defaults(), "frozen_dtype"):
+            raise AttributeError(f"{name} is frozen: change the original, and freeze a new copy")
+        if name == "training":
+            value = False
         super().__setattr__(name, value)
-        if name in self._unfrozen._defaults() and "_stack" in vars(self):
-            self._prepare()  # the stack holds the settings
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
@@ -103,7 +108,10 @@ class FrozenLayer(torch.nn.Module):
                 destination[prefix + name + _SCALE] = scales
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        _, strict, missing, _, errors = rest
+        metadata, strict, missing, unexpected, errors = rest
+        # This comes first because it runs the hooks, which may rename keys.
+        unknown: list[str] = []
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unknown, errors)
         for name, weight in self._frozen.items():
             key = prefix + name
             if key in state:
@@ -113,7 +121,7 @@ class FrozenLayer(torch.nn.Module):
                     errors.append(str(error))
             elif strict:
                 missing.append(key)
-        super()._load_from_state_dict(state, prefix, *rest)
+        unexpected += [key for key in unknown if key in state]
 
 
 def _load(weight: PackedMatrix | Tensor, key: str, state: dict[str, Any]) -> None:
