@@ -54,8 +54,9 @@ def test_cells_over_several_blocks(name, form, cuda_device):
 @pytest.mark.parametrize("size", [1, 17, 40, 100, 140])
 def test_torchs_cells(name, size, cuda_device, monkeypatch):
     """They have kernels of their own. Three TF32 products are as good as float32."""
-    layer = getattr(torch_ext.nn, name)(5, size, bidirectional=True, device=cuda_device)
-    assert largest_error(layer, torch.randn(4, 3, 5, device=cuda_device), monkeypatch) < 1e-6
+    # Drawn on the host, for the same numbers on a GPU: with others, one unit's gradient may cancel.
+    layer = getattr(torch_ext.nn, name)(5, size, bidirectional=True).to(cuda_device)
+    assert largest_error(layer, torch.randn(4, 3, 5).to(cuda_device), monkeypatch) < 1e-6
 
 
 @every_cell
@@ -91,7 +92,7 @@ def test_nan_stays_in_its_own_episode(options, cuda_device):
 
 
 def test_layer_norm_over_blocks_does_not_cancel(cuda_device, monkeypatch):
-    layer = torch_ext.nn.LSTM(1, 150, layer_norm=True, device=cuda_device)
+    layer = torch_ext.nn.LSTM(1, 150, layer_norm=True).to(cuda_device)
     with torch.no_grad():
         layer.weight_ih_l0.copy_(50000 + 8 * torch.arange(600)[:, None])
         x = torch.ones(1, 1, 1, device=cuda_device)
