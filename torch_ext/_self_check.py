@@ -16,10 +16,12 @@ from torch_ext import nn
 
 DRIVERS = ("resident", "persistent", "stepwise")
 # Of the error's norm, relative to the result's. Half types round their operands at every step.
-BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _STEPS, _FEATURES, _LENGTHS = 4, 6, [3, 4, 1, 4, 2, 4, 1, 3, 2]
 # The second size takes the resident driver several blocks.
 _SIZES = {"resident": (20, 136), "persistent": (20,), "stepwise": (20,)}
+# In float32, this LSTM fills the registers and takes more shared memory than a launch gets unasked.
+_LARGE = 600
 
 _CELLS: dict[str, Callable[..., torch.nn.Module]] = {
     "RNN": nn.RNN,
@@ -32,13 +34,17 @@ _CELLS: dict[str, Callable[..., torch.nn.Module]] = {
 Run = Callable[[Any, Tensor], list[Tensor]]
 
 
+def _dense(layer: Any, x: Tensor) -> list[Tensor]:
+    return [layer(x)[0]]
+
+
 def _every_form(layer: Any, x: Tensor) -> list[Tensor]:
     lengths = torch.tensor(_LENGTHS, device=x.device)
     mask = torch.arange(_STEPS, device=x.device) < lengths[:, None]
     jagged = torch_ext.nested_tensor_from_tensor_mask(x, mask)
     packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
     return [
-        layer(x)[0],
+        *_dense(layer, x),
         layer(x, lengths=lengths, reset=mask.roll(1, 0) != mask)[0],
         torch_ext.unmask(layer(jagged)[0], mask),
         layer(packed)[0].data,
@@ -81,6 +87,8 @@ def _checks() -> Iterator[tuple[str, str, torch.nn.Module, Run]]:
             for size in _SIZES[driver]:
                 layer = make(_FEATURES, size, batch_first=True, bidirectional=True)
                 yield f"{name}, H = {size}, {driver}", driver, layer, _every_form
+    large = nn.LSTM(_FEATURES, _LARGE, batch_first=True)
+    yield f"LSTM, H = {_LARGE}, resident", "resident", large, _dense
     svdf = nn.SVDF(_FEATURES, 10, 3, rank=2, activation="tanh", batch_first=True)
     yield "SVDF", "auto", svdf, _every_form
     yield "Masking and broadcasting", "auto", torch.nn.Identity(), _movement

@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 from cases import FORMS, OPS, check_against_reference, make_case
-from cuda_host.host import ON_HOST, device_with, host_only
+from cuda_host.host import DEVICES, ON_HOST, device_with, host_only
 
 from torch_ext import _self_check
+from torch_ext._ops.precision import TF32
 from torch_ext.cells import CELLS
 
 every_op = pytest.mark.parametrize("name", OPS)
@@ -72,6 +73,27 @@ def test_forced_driver_in_narrower_types(name, driver, dtype, cuda_device, monke
     monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
     for seed in range(2):
         check_against_reference(make_case(name, seed, plain=True), cuda_device, dtype)
+
+
+@pytest.mark.kernels
+@every_cell
+@pytest.mark.parametrize("driver", _self_check.DRIVERS)
+def test_float16_as_tf32(name, driver, cuda_device, monkeypatch):
+    """Which is how it runs while torch may accumulate in float16."""
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
+    case = make_case(name, 6, sizes=(7, 18), plain=True).replace(operands=TF32)
+    check_against_reference(case, cuda_device, torch.float16)
+
+
+@host_only
+@pytest.mark.kernels
+@every_cell
+@pytest.mark.parametrize("driver", ["auto", "stepwise"])
+def test_half_types_without_tensor_cores(name, driver, monkeypatch):
+    monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
+    with device_with(**DEVICES["T4"]):
+        case = make_case(name, 7, sizes=(7, 18), plain=True)
+        check_against_reference(case, "cpu", torch.bfloat16)
 
 
 @host_only
@@ -141,6 +163,7 @@ def test_inference_does_not_hold_every_steps_sums():
 @pytest.mark.kernels
 def test_self_check(cuda_device, capsys, monkeypatch):
     if ON_HOST:  # which is slow
+        monkeypatch.setattr(_self_check, "_LARGE", 20)
         monkeypatch.setattr(_self_check, "_SIZES", dict.fromkeys(_self_check.DRIVERS, (20,)))
         monkeypatch.setattr(_self_check, "_CELLS", dict([*_self_check._CELLS.items()][-1:]))
     assert _self_check.report(cuda_device)
