@@ -1,9 +1,11 @@
 """Swaps torch.nn's recurrent modules for ours, and back."""
 
 import copy
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -103,11 +105,17 @@ def _to_ours(module: Any, kind: type) -> Module | str:
         return "a subclass may differ"
     if any(parameter.is_complex() for parameter in module.parameters()):
         return "the kernels have no complex types"
-    names = [name for name in _OURS[kind]._defaults() if name in vars(module)]
+    shared, extra = _settings(_OURS[kind])
+    for name, default in extra.items():
+        if getattr(module, name, default) is not default:
+            return f"its attribute {name} would be taken for our option of that name"
     try:
-        return _rebuilt(module, _OURS[kind], names, _compat.CUDNN_BOOKKEEPING)
+        result = _rebuilt(module, _OURS[kind], shared, _compat.CUDNN_BOOKKEEPING)
     except (TypeError, ValueError) as error:  # torch.nn checks some of its arguments less
         return str(error)
+    if isinstance(module, torch.nn.RNNBase) and module.mode != result.mode:
+        return f"it runs as mode={module.mode!r}, but its settings say {result.mode!r}"
+    return result
 
 
 def _to_theirs(module: Any, kind: type) -> Module | str:
@@ -116,18 +124,22 @@ def _to_theirs(module: Any, kind: type) -> Module | str:
     if kind not in _THEIRS:
         subclass = isinstance(module, tuple(_THEIRS))
         return "a subclass may differ" if subclass else "torch.nn has no such layer"
-    # Whatever setting torch.nn's module does not keep, it cannot express.
-    known, defaults = vars(_THEIRS[kind](1, 1, device="meta")), module._defaults()
-    extra = [name for name in defaults if name not in known]
-    if used := [name for name in extra if not _is_neutral(module, name, defaults[name])]:
+    shared, extra = _settings(kind)
+    if used := [name for name, default in extra.items() if not _is_neutral(module, name, default)]:
         return "torch.nn has no " + ", ".join(f"{name}={getattr(module, name)!r}" for name in used)
     if module.proj_size >= module.hidden_size:
         return f"torch.nn needs proj_size below hidden_size, got proj_size={module.proj_size}"
-    names = [name for name in defaults if name in known and getattr(module, name) != defaults[name]]
-    result = _rebuilt(module, _THEIRS[kind], names, [*extra, "_layer_names"])
+    result = _rebuilt(module, _THEIRS[kind], shared, [*extra, "_layer_names"])
     if isinstance(result, torch.nn.RNNBase):
         _compat.init_flat_weights(result)
     return result
+
+
+def _settings(ours: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The defaults of the settings that torch.nn's namesake keeps too, and of the others."""
+    known, defaults = vars(_THEIRS[ours](1, 1, device="meta")), ours._defaults()
+    shared = {name: default for name, default in defaults.items() if name in known}
+    return shared, {name: default for name, default in defaults.items() if name not in known}
 
 
 def _is_neutral(module: Any, name: str, default: Any) -> bool:
@@ -139,10 +151,11 @@ def _is_neutral(module: Any, name: str, default: Any) -> bool:
     return all(part == default or not (part or default) for part in parts)
 
 
-def _rebuilt(module: Any, kind: Any, settings: list[str], dropped: Collection[str]) -> Module:
-    # Dropout comes with the other attributes, which spares a second warning about it.
-    result = kind(**{n: getattr(module, n) for n in settings if n != "dropout"}, device="meta")
-    for name in vars(module).keys() - {*dropped, *_own_methods(module)}:
+def _rebuilt(module: Any, kind: Any, defaults: Mapping[str, Any], dropped: Collection[str]) -> Any:
+    settings = {n: getattr(module, n) for n in defaults if getattr(module, n) != defaults[n]}
+    settings.pop("dropout", None)  # it comes with the other attributes, which spares a warning
+    result = kind(**settings, device="meta")
+    for name in vars(module).keys() - {"mode", *dropped, *_own_methods(module)}:
         value = vars(module)[name]
         # The tables of hooks are shared, because their handles point at them.
         own = isinstance(value, (dict, set)) and "hook" not in name
@@ -154,11 +167,26 @@ def _rebuilt(module: Any, kind: Any, settings: list[str], dropped: Collection[st
 
 
 def _swap(model: Module, replacements: Mapping[Module, Module]) -> Module:
-    for module in [*model.modules(), *replacements.values()]:
-        children = _compat.children(module)
-        for name, child in list(children.items()):
-            if child in replacements:
-                children[name] = replacements[child]
+    # By id and type, since a model may hold anything, such as a proxy whose object is gone.
+    by_id, seen = {id(old): new for old, new in replacements.items()}, set()
+
+    def redirected(value: Any) -> Any:
+        """Not children alone: an old layer that a list still held would run on, beyond `eval()`."""
+        kind = type(value)
+        if kind is MethodType and id(value.__self__) in by_id:
+            return getattr(by_id[id(value.__self__)], value.__name__, value)
+        if kind is tuple:
+            items = tuple(map(redirected, value))
+            return value if all(map(operator.is_, items, value)) else items
+        if issubclass(kind, (dict, list)) and id(value) not in seen:
+            seen.add(id(value))
+            for key, item in [*(dict.items(value) if issubclass(kind, dict) else enumerate(value))]:
+                if (new := redirected(item)) is not item:
+                    value[key] = new
+        return by_id.get(id(value), value)
+
+    for module in [*(m for m in model.modules() if m not in replacements), *replacements.values()]:
+        redirected(vars(module))
     for result in replacements.values():
         for hook in _compat.load_hooks(result):
             hook.module = weakref.ref(result)

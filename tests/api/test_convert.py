@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -117,6 +118,11 @@ def with_wrapped_forward(layer):
     return layer
 
 
+def with_attribute(layer, name, value):
+    setattr(layer, name, value)
+    return layer
+
+
 def compiled_in_place(layer):
     layer.compile(backend="eager")
     return layer
@@ -134,6 +140,13 @@ def compiled_in_place(layer):
         (lambda: compiled_in_place(torch.nn.GRU(3, 4)), "already compiled"),
         (lambda: torch.compile(torch.nn.GRUCell(3, 4), backend="eager"), "already compiled"),
         (lambda: torch.nn.GRUCell(3, 4, bias="no"), "bias must be True or False"),
+        (lambda: with_attribute(torch.nn.GRU(3, 4), "reverse", True), "attribute reverse"),
+        (lambda: with_attribute(torch.nn.LSTMCell(3, 4), "zoneout", 0.1), "attribute zoneout"),
+        (
+            lambda: with_attribute(torch.nn.LSTM(3, 4), "layer_norm", torch.nn.LayerNorm(4)),
+            "attribute layer_norm",
+        ),
+        (lambda: with_attribute(torch.nn.RNN(3, 4), "nonlinearity", "relu"), "mode='RNN_TANH'"),
     ],
 )
 def test_a_layer_that_cannot_be_replaced_is_left_with_a_warning(make, reason):
@@ -151,6 +164,24 @@ def test_eval_reaches_a_layer_whose_forward_was_replaced():
     with pytest.warns(UserWarning, match="forward was replaced"):
         torch_ext.convert(model).eval()
     assert torch.equal(model(x), model(x))
+
+
+def test_lists_and_bound_methods_follow_the_layer():
+    model, untouched = Model(), (1, [2])
+    model.stages, model.run = [("first", {"layer": model.gru}), untouched], model.gru.forward
+    model.stages += [model.stages, weakref.proxy(model), weakref.proxy(Model())]
+    for swap, kind in [(torch_ext.convert, torch_ext.nn.GRU), (torch_ext.revert, torch.nn.GRU)]:
+        model.pair = (model.gru, model.head)
+        swap(model)
+        assert type(model.gru) is kind and model.pair == (model.gru, model.head)
+        assert model.stages[0][1]["layer"] is model.run.__self__ is model.gru
+        assert model.stages[1] is untouched
+
+
+def test_revert_follows_a_nonlinearity_that_was_changed():
+    ours, x = torch_ext.convert(torch.nn.RNN(3, 4).double()), random(4, 2, 3)
+    ours.nonlinearity = "relu"
+    assert_close(torch_ext.revert(ours)(x), ours(x))
 
 
 def test_a_forward_that_was_put_back_is_no_obstacle():
@@ -233,6 +264,15 @@ def test_revert_takes_defaults_that_are_spelled_out():
     usual = ["sigmoid", torch_ext.Activation("tanh"), "tanh"]
     ours = torch_ext.nn.LSTM(3, 4, activations=usual, cell_clip=0, zoneout=(0, 0))
     assert type(torch_ext.revert(ours)) is torch.nn.LSTM
+
+
+@pytest.mark.parametrize("name", ["RNN", "RNNCell"])
+@pytest.mark.parametrize("relu", ["relu", torch_ext.Activation("relu")])
+def test_revert_knows_torchs_word_for_an_activation(name, relu):
+    ours, x = getattr(torch_ext.nn, name)(3, 4, activations=[relu]).double(), random(2, 3)
+    back = torch_ext.revert(ours)
+    assert back.nonlinearity == "relu"
+    assert_close(back(x), ours(x))
 
 
 def test_revert_refuses_other_layers_of_ours():

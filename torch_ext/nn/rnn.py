@@ -25,6 +25,8 @@ class RNN(RecurrentStack):
 
     _cell = cells.RNN
 
+    nonlinearity: str
+
     def __init__(
         self,
         input_size: int,
@@ -45,9 +47,7 @@ class RNN(RecurrentStack):
         zoneout: float = 0.0,
     ) -> None:
         super().__init__(locals())
-        # Where torch.nn has a word for it, as for most imported layers, that is the one kept.
-        if activations and activations[0] in NONLINEARITIES and len(set(activations)) == 1:
-            self.nonlinearity, self.activations = str(activations[0]), None
+        _prefer_nonlinearity(self)
 
     @property
     def mode(self) -> str:  # type: ignore[override]
@@ -73,3 +73,11 @@ class RNNCell(RecurrentCell):
         zoneout: float = 0.0,
     ) -> None:
         super().__init__(locals())
+        _prefer_nonlinearity(self)
+
+
+def _prefer_nonlinearity(layer: Any) -> None:
+    """Where torch.nn has a word for the activation, as for most imported layers, keeps that."""
+    names = {getattr(each, "name", each) for each in layer.activations or ()}
+    if len(names) == 1 and names.issubset(NONLINEARITIES):
+        layer.nonlinearity, layer.activations = names.pop(), None
