@@ -365,3 +365,15 @@ def test_the_svdf_s_resets(device, fresh_compiler):
     for pack in (jagged, packed):
         output, state = layer(pack(x, LENGTHS), reset=pack(reset, LENGTHS))
         assert_close((to_padded(output, T), state), ragged)
+
+
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+def test_zoneout_stays_random_in_onnx_when_exported_in_training_mode():
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    cell, x, state = nn.LSTMCell(3, 50, zoneout=(0.2, 0.6)), torch.ones(100, 3), torch.ones(100, 50)
+    model = torch.onnx.export(cell, (x, (7 * state, 9 * state)), verbose=False).model_proto
+    session = runtime.InferenceSession(model.SerializeToString())
+    values = zip(session.get_inputs(), (x, 7 * state, 9 * state), strict=True)
+    h, c = session.run(None, {each.name: value.numpy() for each, value in values})
+    assert [(h == 7).mean(), (c == 9).mean()] == pytest.approx([0.2, 0.6], abs=0.05)

@@ -26,6 +26,8 @@ def zoneout_mask(rates: Sequence[float], shape: Sequence[int], device: torch.dev
 
 def _coins(rate: float, shape: Sequence[int], device: torch.device) -> Tensor:
     """Four from each random number, since the CPU's generator is slow beside a step."""
+    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():  # it has no such view
+        return ~dropout_mask(rate, shape, device)
     *leading, width = shape
     words = torch.randint(2**63 - 1, (*leading, (width + 3) // 4), device=device)
     if transforms_active():  # the vmap of torch 2.10 cannot view as another type
