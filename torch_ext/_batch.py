@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -173,6 +174,8 @@ def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
 def _from_list(lengths: Any) -> Tensor:
     if isinstance(lengths, str) or not hasattr(lengths, "__len__"):
         raise TypeError(f"lengths must be a tensor or a list of ints, got {type(lengths).__name__}")
+    if isinstance(lengths, numpy.ndarray):
+        lengths = lengths.copy()  # torch refuses the negative strides of `numpy.sort(a)[::-1]`
     try:
         tensor = torch.tensor(lengths, device="cpu")
         if tensor.is_floating_point():  # float32 would round a small fraction away

@@ -13,7 +13,7 @@ from torch_ext._compat import is_zero_tensor, transforms_active
 
 
 class CallError(RuntimeError, ValueError):
-    """For a mistake that is a RuntimeError to the ops and a ValueError to torch.nn."""
+    """For a mistake that the ops and torch.nn's layers and cells do not give the same type."""
 
 
 class KindError(TypeError, ValueError, RuntimeError):
@@ -47,7 +47,7 @@ def checked_size(value: int, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+        raise CallError(f"{name} must be at least {least}, got {value}")
     return operator.index(value)
 
 

@@ -56,6 +56,8 @@ def mistakes(name):
     h = zeros(*x.shape[:-1], 4)[:1] if x.dim() == 3 else zeros(2, 4)
     if "Cell" not in name:
         wrong += [{"hidden_size": 0}, {"hidden_size": 4.0}, {"dropout": 2}, {"proj_size": -1}]
+        wrong += [{"dropout": None}, {"dropout": "half"}]
+    wrong += [{"hidden_size": -1}, {"input_size": -1}]
     states = both(name, h[..., :3], h[None], h[None, None], h[..., :1, :], h[0], h.double())
     calls = [(x, state) for state in states] + [(x[0], *both(name, h[None]))]
     calls += [(x[..., :2],), (x[None, None],), (x.sum(),), (x.double(),), (x.long(),)]
@@ -96,6 +98,11 @@ def test_lengths_may_be_whole_floats(kind, device, fresh_compiler):
         assert_close(layer(x, lengths=lengths), want)
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     assert_close(compiled(x, lengths=mask.sum(1)), want)
+
+
+def test_lengths_may_be_a_reversed_array():
+    layer, x = make_layer("gru"), X.transpose(0, 1)
+    assert_close(layer(x, lengths=numpy.sort([2, 5])[::-1]), layer(x, lengths=[5, 2]))
 
 
 @pytest.mark.parametrize("bad", [1.5, 2 + 1e-9, torch.nan, torch.inf])

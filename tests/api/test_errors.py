@@ -275,10 +275,10 @@ def test_modules():
     assert_expected_inline(
         texts,
         """\
-ValueError: hidden_size must be at least 1, got 0
+CallError: hidden_size must be at least 1, got 0
 TypeError: input_size must be an int, got float
-ValueError: dropout must be a probability in [0, 1], got 2
-ValueError: dropout must be a probability in [0, 1], got None
+KindError: dropout must be a probability in [0, 1], got 2
+KindError: dropout must be a probability in [0, 1], got None
 ValueError: clip must be a positive number or None, got (-1, 1)
 ValueError: clip must be a positive number or None, got True
 ValueError: reverse=True is a single direction, got bidirectional=True too

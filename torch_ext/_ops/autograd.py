@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_ext._compat import (
-    any_requires_grad,
-    in_forward_mode,
-    transforms_active,
-)
+from torch_ext._compat import any_requires_grad, in_forward_mode, transforms_active
 from torch_ext._ops.eager import eager_apply
 from torch_ext._ops.vmap import any_legacy_batched, legacy_map
 

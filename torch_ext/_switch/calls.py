@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_ext import _compat, _ops
 from torch_ext._activations import encode
+from torch_ext._ops.layers import run_layers
 from torch_ext._ops.library import dot_products
 from torch_ext._ops.step import StepOp
 from torch_ext._switch.dtypes import autocast_dtypes
@@ -110,7 +111,13 @@ class _Family:
             weights = self._weights(params, states, has_biases, layers, directions)
             if weights is None:
                 return None
-            results = self._stack(input, weights, states, dropout if train else 0, named)
+            results = run_layers(
+                lambda layer, values, own: self._op(values, weights[layer], own, **named),
+                layers,
+                input,
+                states,
+                dropout if train else 0,
+            )
         if _compat.any_autocast_enabled():
             first = params[: len(params) // (layers * directions)]
             ragged = bool(layout) and len(input) < len(layout["batch_sizes"]) * states[0].shape[1]
@@ -134,24 +141,6 @@ class _Family:
             self._cell.slots([{stem: next(each) for stem in stems} for _ in range(directions)])
             for _ in range(layers)
         ]
-
-    def _stack(
-        self,
-        values: Tensor,
-        weights: list[list[Any]],
-        states: list[Tensor],
-        dropout: float,
-        named: dict[str, Any],
-    ) -> Sequence[Tensor]:
-        if len(weights) == 1:
-            return self._op(values, weights[0], states, **named)
-        finals: list[list[Tensor]] = []
-        for own, *initial in zip(weights, *(s.chunk(len(weights)) for s in states), strict=True):
-            if finals and dropout:
-                values = torch.dropout(values, dropout, True)
-            values, *own_finals = self._op(values, own, initial, **named)
-            finals.append(own_finals)
-        return [values, *map(torch.cat, zip(*finals, strict=True))]
 
 
 def _loses_one_step(w_hh: Tensor) -> bool:

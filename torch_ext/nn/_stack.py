@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import check_argument, checked_probability, is_number
+from torch_ext._checks import KindError, check_argument, checked_probability, is_number
 from torch_ext._compat import transforms_active
 from torch_ext._ops import SequenceOp
+from torch_ext._ops.layers import run_layers
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
 from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
@@ -34,7 +35,7 @@ class RecurrentStack(RecipeAttributes, Recurrent):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
         if not (is_number(self.dropout) and 0 <= self.dropout <= 1):
-            raise ValueError(f"dropout must be a probability in [0, 1], got {self.dropout!r}")
+            raise KindError(f"dropout must be a probability in [0, 1], got {self.dropout!r}")
         self.dropout = float(self.dropout)
         if self.dropout > 0 and self.num_layers == 1:
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
@@ -119,7 +120,8 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         states = self._op_states(hx, "hx", None if single else batch)
         if reset_state is not None:
             states += self._op_states(reset_state, "reset_state", None if single else batch)
-        results = self._run_layers(batch, states, last)
+        run, dropout = partial(self._run_layer, batch, last), self.dropout if self.training else 0
+        results = run_layers(run, self.num_layers, batch.values, states, dropout)
         is_state = self._cell.is_state
         if single:
             return [each.squeeze(1 if is_state(i) else dim) for i, each in enumerate(results)]
@@ -146,24 +148,8 @@ class RecurrentStack(RecipeAttributes, Recurrent):
         self._check_states(states, name, (count, batch.count()), "layers * directions, batch, size")
         return [batch.sort(state, 1) for state in states] if batch.packed else states
 
-    def _run_layers(
-        self, batch: Batch, states: list[Any], last: dict[str, Any]
-    ) -> Sequence[Tensor]:
-        if self.num_layers == 1:
-            return self._run_layer(0, batch.values, states, batch, last)
-        values, count, finals = batch.values, self._directions(), []
-        for layer in range(self.num_layers):
-            if layer > 0 and self.dropout > 0 and self.training:
-                values = torch.nn.functional.dropout(values, self.dropout)
-            own = [None if s is None else s[layer * count : (layer + 1) * count] for s in states]
-            extra = last if layer == self.num_layers - 1 else {}
-            values, *rest = self._run_layer(layer, values, own, batch, extra)
-            finals.append(rest[: len(self._cell.states)])
-        joined = [torch.cat(parts) for parts in zip(*finals, strict=True)]
-        return [values, *joined, *rest[len(joined) :]]
-
     def _run_layer(
-        self, layer: int, values: Tensor, states: list[Any], batch: Batch, extra: dict[str, Any]
+        self, batch: Batch, last: dict[str, Any], layer: int, values: Tensor, states: list[Any]
     ) -> Sequence[Tensor]:
         weights, options = self._checked_weights(layer, values), self._options()
         if self.recurrent_dropout and self.training:
@@ -173,4 +159,6 @@ class RecurrentStack(RecipeAttributes, Recurrent):
             options["dropout_mask"] = dropout_mask(rate, shape, values.device)
         if "zoneout" in options:
             self._add_zoneout_mask(options, values.shape[:-1], self._directions(), values.device)
-        return self._op(values, weights, states, **batch.layout, **options, **extra)
+        if layer == self.num_layers - 1:
+            options.update(last)
+        return self._op(values, weights, states, **batch.layout, **options)
