@@ -174,6 +174,11 @@ def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def state_dict_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of those that run after saving and before loading."""
+    return [module._state_dict_hooks, module._load_state_dict_pre_hooks]
+
+
 def hooked_weights(module: torch.nn.Module) -> dict[str, Tensor]:
     """What pruning and the older weight and spectral norms would set at the next eval call."""
     weights = {}

@@ -32,7 +32,7 @@ def convert(model: Module) -> Module:
     the same hooks and parametrizations. If `model` is itself such a layer, its replacement is
     returned. It warns about each layer that it has to leave, and if it replaced none.
     """
-    result, count = convert_and_count(model)
+    result, count = convert_and_count(model, "convert")
     if not count:
         name = type(model).__name__
         message = f"convert changed nothing: {name} has no layer of torch.nn that it can replace"
@@ -40,10 +40,10 @@ def convert(model: Module) -> Module:
     return result
 
 
-def convert_and_count(model: Module) -> tuple[Module, int]:
+def convert_and_count(model: Module, caller: str) -> tuple[Module, int]:
     replacements, left = _plan(model, _OURS, _to_ours)
     for name, reason in left:
-        warnings.warn(f"convert left {name} as it is: {reason}", stacklevel=3)
+        warnings.warn(f"{caller} left {name} as it is: {reason}", stacklevel=3)
     return _swap(model, replacements), len(replacements)
 
 

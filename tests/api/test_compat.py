@@ -37,6 +37,7 @@ def test_a_module_has_parameters_modules_and_load_hooks():
     model.register_load_state_dict_pre_hook(print)
     assert _compat.own_parameters(_compat.children(model)["0"])["bias"] is model[0].bias
     assert [hook.module() for hook in _compat.load_hooks(model)] == [model]
+    assert list(map(len, _compat.state_dict_hooks(model))) == [0, 1]
 
 
 def test_a_recurrent_layer_keeps_these_lists_for_cudnn():

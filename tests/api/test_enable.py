@@ -85,7 +85,7 @@ def test_layers_agree(kind, seed, calls, device):
     layers = draw.randint(1, 3)
     dropout = 0.4 * (layers > 1 and device.type == "cpu")  # cuDNN has its own random numbers
     layer, x = make(kind, device=device, num_layers=layers, dropout=dropout, **options)
-    layer.train(draw.random() < 0.7)
+    layer.train(draw.random() < 0.7 or device.type == "cuda")  # cuDNN has no backward in eval mode
     lengths = [2, 1, 2, 1, 1] if layer.batch_first else [3, 5]
     with torch.no_grad():
         states = [state.requires_grad_() for state in floats(layer(x)[1])]
@@ -359,6 +359,14 @@ def is_on(calls):
         return bool(calls)
 
     return probe
+
+
+def test_as_a_decorator(is_on):
+    enabled = enable()(is_on)
+    assert [is_on(), enabled(), is_on()] == [False, True, False]
+    with enable():
+        disabled = disable()(is_on)
+        assert [is_on(), disabled(), is_on()] == [True, False, True]
 
 
 def test_blocks_nest_and_restore(is_on):

@@ -166,6 +166,9 @@ def test_a_state_dict_that_does_not_fit():
         freeze(nn.GRU(3, 4)).load_state_dict(state, strict=False)
     with pytest.raises(RuntimeError, match=r"weight_ih_l0 must have shape \[15, 3\]"):
         freeze(nn.GRU(3, 5), torch.int8).load_state_dict(state)
+    widened = {key: value.float() for key, value in state.items()}
+    with pytest.raises(RuntimeError, match="weight_ih_l0 must be int8, since it has scales"):
+        freeze(nn.GRU(3, 4), torch.int8).load_state_dict(widened, strict=False)
     del state["weight_hh_l0_scale"], state["bias_ih_l0"]
     with pytest.raises(RuntimeError, match="(?s)Missing.*bias_ih_l0.*weight_hh_l0_scale must be"):
         freeze(nn.GRU(3, 4), torch.int8).load_state_dict(state)

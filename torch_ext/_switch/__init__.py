@@ -1,7 +1,9 @@
 """`enable` and `disable`: which devices run torch's own recurrent ops on our kernels."""
 
+import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -41,6 +43,18 @@ class Setting:
             place, self._scoped = _settings.index(self), False
             _settings[place:] = [s for s in _settings[place:] if not self._is_own_plain_call(s)]
             _apply()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As a decorator, it holds only during the function's calls."""
+        with self:
+            pass  # puts the previous setting back
+
+        @functools.wraps(function)
+        def within(*args: Any, **named: Any) -> Any:
+            with Setting(self._devices):
+                return function(*args, **named)
+
+        return within
 
     def _is_own_plain_call(self, other: "Setting") -> bool:
         return not other._scoped and other._thread is self._thread

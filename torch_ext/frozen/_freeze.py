@@ -32,7 +32,7 @@ def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have values to freeze, got parameters on the meta device")
     with torch.inference_mode(False), torch.no_grad():
-        result = convert_and_count(_copy(model))[0].cpu().float().eval()
+        result = convert_and_count(_copy(model), "freeze")[0].cpu().float().eval()
         for parameter in result.parameters():  # a scripted model has no requires_grad_
             parameter.requires_grad, parameter.grad = False, None
         layers = [each for each in result.modules() if isinstance(each, (RecurrentStack, nn.SVDF))]
@@ -63,8 +63,8 @@ def _remove_weight_hooks(layer: torch.nn.Module) -> None:
             hook.remove(layer)  # leaves the weight that it computes
             del hooks[key]
     # Their hooks for state dicts look for keys that are gone, and weight_norm's cannot be pickled.
-    for table in [value for name, value in vars(layer).items() if name.endswith("hooks")]:
-        for key, hook in list(table.items()) if isinstance(table, dict) else ():
+    for table in _compat.state_dict_hooks(layer):
+        for key, hook in list(table.items()):
             if getattr(getattr(hook, "hook", hook), "__module__", None) in _NORMS:
                 del table[key]
 

@@ -143,6 +143,8 @@ def _load(weight: PackedMatrix | Tensor, key: str, state: dict[str, Any]) -> Non
         return
     values = take(key, (weight.rows, weight.depth), weight.dtype)
     if values.is_floating_point():
+        if key + _SCALE in state:
+            raise ValueError(f"{key} must be int8, since it has scales, got {values.dtype}")
         weight.store(*narrow(values, weight.dtype))
     else:
         weight.store(values, take(key + _SCALE, (weight.rows,)).float().contiguous())
