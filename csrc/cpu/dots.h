@@ -126,7 +126,8 @@ struct WidenedInt8Dot : Int8Dot {
 #if defined(__AVX512F__)
     sum += (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
-    sum += (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    Words product;  // in assembly, or GCC copies each sum to another register and spills one
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(a), "x"(b));
 #elif defined(__SSE2__)
     sum += (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
