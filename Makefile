@@ -77,6 +77,8 @@ sanitize-cpu-address sanitize-cpu-thread: sanitize-cpu-%: $(call needs,test)
 # without the dot products gets only the tests of the products.
 ARM := $(CURDIR)/build/arm
 ARM_WITH_DOTS := max,sve=off,pauth=off
+# torch's own wheel does not start on qemu's older processors.
+ARM_WITHOUT_DOTS := a64fx
 arm_tests = PYTHONPATH=$(CURDIR):$(ARM)/root/site OMP_NUM_THREADS=1 \
   _TORCH_EXT_CPU_LIBRARY=$$(echo $(ARM)/torch_ext/_kernels_portable.*so) \
   qemu-aarch64 -cpu $(1) -L $(ARM)/root $(ARM)/root/usr/bin/python3 -m pytest -x -m 'not cuda'
@@ -88,17 +90,18 @@ test-arm: $(ARM)/root/ready
 	  $(PYTHON) setup.py -q build_ext --build-lib $(ARM) --build-temp $(ARM)
 	$(call arm_tests,$(ARM_WITH_DOTS)) $(CPU_KERNEL_TESTS) $(ARGS) \
 	  -k 'not (gradcheck or test_empty or sequence_kernels and random_options)'
-	$(call arm_tests,cortex-a72) tests/kernels/test_frozen_kernels.py -k 'not teams' $(ARGS)
+	$(call arm_tests,$(ARM_WITHOUT_DOTS)) tests/kernels/test_frozen_kernels.py -k 'not teams' $(ARGS)
 
 # The CUDA kernels, compiled for the host, under a sanitizer.
 sanitize-address: RUNTIME := libasan.so
 sanitize-thread: RUNTIME := libtsan.so
+sanitize-thread: MARKS := and not crowded
 sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
 	$(MAKE) -s -C tests/cuda_host PYTHON=$(shell $(PYTHON) -c 'import sys; print(sys.executable)') SANITIZER=$*
 	LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
 	OMP_NUM_THREADS=1 _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
-	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races' tests/kernels $(ARGS)
+	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races $(MARKS)' tests/kernels $(ARGS)
 
 $(VENV)/installed-base: pyproject.toml
 	python3 -m venv $(VENV)

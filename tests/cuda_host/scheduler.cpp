@@ -195,7 +195,6 @@ cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_onc
   failure = cudaSuccess;
   order.seed(settings.seed + 1);
   if (__tsan_get_current_fiber) scheduler.sanitizer = __tsan_get_current_fiber();
-  release(&launch_start);
 
   const size_t blocks = size_t(grid.x) * grid.y;
   size_t started = 0;
@@ -209,6 +208,7 @@ cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_onc
         busy.emplace_back(busy.size() < seats.size() ? &seats[busy.size()] : &seats.emplace_back());
     start_next();
   }
+  release(&launch_start);  // after mapping the seats' memory, which counts as a write
   while (!busy.empty()) {
     const auto chosen = busy.begin() + order() % busy.size();
     seat = *chosen;

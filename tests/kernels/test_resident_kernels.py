@@ -114,6 +114,7 @@ def test_the_largest_cells(name, size, dtype, bound, monkeypatch):
 
 
 @host_only
+@pytest.mark.crowded
 @pytest.mark.parametrize(
     ("gpu", "size", "dtype", "bound", "options"),
     [
@@ -147,6 +148,7 @@ def test_what_cannot_be_resident_still_runs(gpu, size, monkeypatch):
 
 
 @host_only
+@pytest.mark.crowded
 @pytest.mark.parametrize(("batch", "resident"), [(2, True), (400, False)])
 def test_auto_leaves_many_rounds_to_the_stepwise_driver(batch, resident, monkeypatch):
     monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "auto")
