@@ -13,7 +13,7 @@ from torch_ext._switch import disable, enable
 from torch_ext._unmask import to_tensor_mask, unmask
 from torch_ext.frozen import freeze
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
