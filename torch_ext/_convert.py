@@ -1,6 +1,7 @@
 """Swaps torch.nn's recurrent modules for ours, and back."""
 
 import copy
+import functools
 import operator
 import warnings
 import weakref
@@ -135,6 +136,7 @@ def _to_theirs(module: Any, kind: type) -> Module | str:
     return result
 
 
+@functools.cache
 def _settings(ours: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The defaults of the settings that torch.nn's namesake keeps too, and of the others."""
     known, defaults = vars(_THEIRS[ours](1, 1, device="meta")), ours._defaults()
