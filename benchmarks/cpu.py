@@ -8,11 +8,11 @@ import torch
 from benchmarks import machine, memory, report, runtimes
 from benchmarks.suites import SUITES
 from benchmarks.timing import Clock, Timing
-from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Shape
+from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Shape, parse_shape
 
 
 def named_shape(text: str) -> tuple[str, Shape]:
-    return text, WORKLOADS.get(text) or Shape(*map(int, text.split(",")))
+    return text, WORKLOADS.get(text) or parse_shape(text)
 
 
 def by_size(shapes: list[Shape]) -> dict[str, Shape]:

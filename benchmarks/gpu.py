@@ -14,7 +14,8 @@ import torch
 
 from benchmarks import report
 from benchmarks.timing import Clock, Job, Race
-from benchmarks.workloads import CELLS, Shape, layers, our_layer, packed, training
+from benchmarks.workloads import CELLS, Shape, layers, our_layer, packed, parse_shape, training
+from torch_ext._self_check import DRIVERS
 
 SHAPES = [
     Shape(100, 32, 32, 32),
@@ -76,7 +77,7 @@ def option_races(cell: str, shape: Shape, **where: Any) -> Iterator[Race]:
 def forced_milliseconds(job: Job, clock: Clock) -> dict[str, float]:
     """Our time under each driver that can run the job."""
     times = {}
-    for driver in ("resident", "persistent", "stepwise"):
+    for driver in DRIVERS:
         with patch.dict(os.environ, TORCH_EXT_CUDA_DRIVER=driver):
             try:
                 times[driver] = 1e3 * clock.race({driver: job})[driver].seconds
@@ -84,10 +85,6 @@ def forced_milliseconds(job: Job, clock: Clock) -> dict[str, float]:
                 if f"{driver} needs" not in str(error):
                     raise
     return times
-
-
-def parse_shape(text: str) -> Shape:
-    return Shape(*map(int, text.split(",")))
 
 
 def main() -> None:

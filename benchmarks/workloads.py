@@ -32,6 +32,10 @@ class Shape(NamedTuple):
         return torch.linspace(self.steps, self.steps / 4, self.batch).round().long()
 
 
+def parse_shape(text: str) -> Shape:
+    return Shape(*map(int, text.split(",")))
+
+
 Shapes = Mapping[str, Shape]
 
 WORKLOADS = {

@@ -94,20 +94,20 @@ def _checks() -> Iterator[tuple[str, str, torch.nn.Module, Run]]:
     yield "Masking and broadcasting", "auto", torch.nn.Identity(), _movement
 
 
-def report(device: torch.device, dtypes: tuple[torch.dtype, ...] = tuple(BOUNDS)) -> bool:
+def report(device: torch.device) -> bool:
     """Prints a table of the largest errors, and returns whether all are within their bounds."""
     torch.manual_seed(0)
     print(
-        f"\n{'Relative error':36}", *(f"{str(dtype).removeprefix('torch.'):15}" for dtype in dtypes)
+        f"\n{'Relative error':36}", *(f"{str(dtype).removeprefix('torch.'):15}" for dtype in BOUNDS)
     )
     failures = 0
     for name, driver, layer, run in _checks():
         cells, problems = [], set()
-        for dtype in dtypes:
+        for dtype, bound in BOUNDS.items():
             try:
                 with patch.dict(os.environ, TORCH_EXT_CUDA_DRIVER=driver):
                     error = _error(layer, run, device, dtype)
-                cells.append(f"{error:.1e}" + ("" if error <= BOUNDS[dtype] else " FAILED"))
+                cells.append(f"{error:.1e}" + ("" if error <= bound else " FAILED"))
             except RuntimeError as problem:
                 cannot_run = f"TORCH_EXT_CUDA_DRIVER={driver} needs" in str(problem)
                 cells.append("not available" if cannot_run else "error FAILED")
