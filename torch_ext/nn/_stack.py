@@ -14,14 +14,14 @@ from torch_ext._compat import transforms_active
 from torch_ext._ops import SequenceOp
 from torch_ext._ops.layers import run_layers
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
+from torch_ext.nn._declared import DeclaredLayer
 from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
-from torch_ext.nn._recurrent import Recurrent
 
 SUFFIXES = ("", "_reverse")  # of each direction's parameter names
 
 
-class RecurrentStack(RecipeAttributes, Recurrent):
+class RecurrentStack(RecipeAttributes, DeclaredLayer):
     """Not a torch.nn.RNNBase, because torch.compile refuses those by type."""
 
     mode: str

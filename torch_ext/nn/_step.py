@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torch_ext._checks import CallError, check_features, check_tensor
 from torch_ext._ops.step import StepOp
-from torch_ext.nn._recurrent import Recurrent
+from torch_ext.nn._declared import DeclaredLayer
 
 
-class RecurrentCell(Recurrent):
+class RecurrentCell(DeclaredLayer):
     _step: ClassVar[StepOp]
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -28,7 +28,7 @@ from torch_ext.nn._masks import zoneout_mask
 _LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
 
 
-class Recurrent(Layer):
+class DeclaredLayer(Layer):
     _cell: ClassVar[Cell]
 
     input_size: int
