@@ -1,17 +1,17 @@
 """Fast, complete recurrent operators for PyTorch."""
 
-from torch_ext import interop, nn, nnapi
+from torch_ext import _moved, interop, nn, nnapi  # noqa: F401
 from torch_ext._activations import Activation
-from torch_ext._broadcast import broadcast_shape, broadcast_to
 from torch_ext._convert import convert, revert
 from torch_ext._decompositions import decompositions
-from torch_ext._gru import GRUOutput, gru
-from torch_ext._lstm import LSTMOutput, LSTMWeights, lstm
-from torch_ext._mask import nested_tensor_from_tensor_mask
-from torch_ext._svdf import SVDFOutput, svdf
 from torch_ext._switch import disable, enable
-from torch_ext._unmask import to_tensor_mask, unmask
 from torch_ext.frozen import freeze
+from torch_ext.functional.broadcast import broadcast_shape, broadcast_to
+from torch_ext.functional.gru import GRUOutput, gru
+from torch_ext.functional.lstm import LSTMOutput, LSTMWeights, lstm
+from torch_ext.functional.mask import nested_tensor_from_tensor_mask
+from torch_ext.functional.svdf import SVDFOutput, svdf
+from torch_ext.functional.unmask import to_tensor_mask, unmask
 
 __version__ = "0.2.0"
 

@@ -7,7 +7,7 @@ from math import inf
 from torch_ext._checks import is_number
 
 # Each name's default alpha and beta, as far as it has them; None marks a required one.
-# The order is that of `enum class Kind` in csrc/cells/activation.h.
+# The order is that of `enum class Kind` in csrc/core/activation.h.
 DEFAULTS: dict[str, tuple[float | None, ...]] = {
     "identity": (),
     "linear": (None, None),

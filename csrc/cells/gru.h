@@ -126,9 +126,9 @@ class Gru {
   };
 
   void lay_out(Plan& plan) const {
-    plan.add_linked(kCandidate, 3, size_);
-    if (normalised_) plan.add_linked(kRecurrentGate, 2, size_);
-    plan.add_linked(kInner, 1, size_);
+    plan.add_with_gradient(kCandidate, 3, size_);
+    if (normalised_) plan.add_with_gradient(kRecurrentGate, 2, size_);
+    plan.add_with_gradient(kInner, 1, size_);
     if (normalised_) {
       plan.add_gradient(kCandidateArgument, 4, size_);
       plan.add_scalars();

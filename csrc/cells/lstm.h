@@ -201,11 +201,11 @@ class Lstm {
   void lay_out(Plan& plan) const {
     const int first = coupled_, count = kGates - coupled_;
     const bool ba = norm_ == Norm::kBa, normalised = norm_ != Norm::kNone;
-    plan.add_linked(first, count, cells_);
-    if (ba) plan.add_linked(kRecurrentSums + first, count, cells_);
+    plan.add_with_gradient(first, count, cells_);
+    if (ba) plan.add_with_gradient(kRecurrentSums + first, count, cells_);
     if (projects_) {
-      plan.add_linked(kProjected, 1, outputs_);
-      plan.add_linked(kUnprojected, 1, cells_);
+      plan.add_with_gradient(kProjected, 1, outputs_);
+      plan.add_with_gradient(kUnprojected, 1, cells_);
     }
     plan.add_recorded(kNewCell, 1 + ba, cells_);
     if (normalised) {

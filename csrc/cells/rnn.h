@@ -27,7 +27,7 @@ class Rnn {
     setup.vector(kInputBias, "input bias", 1, size_, "hidden");
     setup.vector(kRecurrentBias, "recurrent bias", 1, size_, "hidden");
 
-    plan.add_linked(kSum, 1, size_);
+    plan.add_with_gradient(kSum, 1, size_);
     plan.add_state(kHidden, size_);
     plan.add_input_product(kInputWeight, 0, field_range(kSum));
     plan.add_stage(kRecurrentWeight, 0, kHidden, field_range(kSum));

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "cells/activation.h"
-#include "cells/plan.h"
+#include "core/activation.h"
+#include "core/plan.h"
 
 namespace torch_ext {
 

@@ -1,8 +1,8 @@
 // The call from ops/ into a backend's time loops. Whatever is void or char has the stored type.
 #pragma once
 
-#include "cells/plan.h"
 #include "core/batch.h"
+#include "core/plan.h"
 #include "core/precision.h"
 
 namespace torch_ext {
@@ -30,7 +30,7 @@ struct Recurrence {
 
   TE_INLINE bool reversed(int direction) const { return direction == 1 || starts_reversed; }
 
-  // Whether the state restarts just before this direction visits step t.
+  // Whether the state restarts just before this direction reaches step t.
   TE_INLINE bool cut_before(int direction, int64_t b, int64_t t, int64_t length) const {
     if (!reset.data) return false;
     if (!reversed(direction)) return *batch.at(reset, b, t);

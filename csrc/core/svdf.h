@@ -1,7 +1,7 @@
 // The call from ops/ into a backend's SVDF kernels.
 #pragma once
 
-#include "cells/activation.h"
+#include "core/activation.h"
 #include "core/batch.h"
 #include "core/precision.h"
 

@@ -13,7 +13,7 @@ namespace {
 
 // The `at` and the Lanes of cells/record.h. Here the stored type is the arithmetic's.
 template <class T, bool kWhole>
-struct Place : At<T, kWhole> {
+struct UnitVector : At<T, kWhole> {
   TE_INLINE Vec<T> load_stored(const void* row, int offset) const {
     return this->load(static_cast<const T*>(row) + offset);
   }
@@ -28,10 +28,10 @@ struct Lanes {
   template <class Body>
   static TE_INLINE void each(Range units, const Body& body) {
     if constexpr (sizeof(T) == 4) {
-      each_vector<T>(units, [&](auto at) TE_LAMBDA { body(place(at)); });
+      each_vector<T>(units, [&](auto at) TE_LAMBDA { body(unit_vector(at)); });
     } else {  // float64's speed is not worth compiling each body twice
       for (int64_t index = units.begin; index < units.end; index += kLanes<T>) {
-        body(Place<T, false>{{index, int(lesser(kLanes<T>, units.end - index))}});
+        body(UnitVector<T, false>{{index, int(lesser(kLanes<T>, units.end - index))}});
       }
     }
   }
@@ -55,7 +55,7 @@ struct Lanes {
 
  private:
   template <bool kWhole>
-  static TE_INLINE Place<T, kWhole> place(At<T, kWhole> at) {
+  static TE_INLINE UnitVector<T, kWhole> unit_vector(At<T, kWhole> at) {
     return {at};
   }
 };

@@ -31,10 +31,11 @@ struct EvenPieces {
   int start(int piece) const { return small * piece + lesser(piece, large_pieces); }
 };
 
-// Fills in `tile` for one panel after another. place(first strip, width) gives a panel's strips.
-template <class T, class Place>
+// Fills in `tile` for one panel after another. panel_strips(first strip, width) gives a panel's
+// strips.
+template <class T, class PanelStrips>
 TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const Operand<T>& b,
-                          Manner<T>& manner, int widest, const Place& place) {
+                          GemmOptions<T>& options, int widest, const PanelStrips& panel_strips) {
   const RowList<const T> a = tile.a;
   const RowList<T> c = tile.c;
   const float* const scales = tile.row_scales;
@@ -43,7 +44,7 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const O
   const bool streams = b.step && b.count() * b.words() * kVectorBytes > kCachedBytes;
   for (int panel = 0; panel < widths.pieces; ++panel) {
     const int first = widths.start(panel), width = widths.size(panel);
-    tile.strips = place(first, width);
+    tile.strips = panel_strips(first, width);
     tile.whole_strips = true;
     for (int j = 0; j < width; ++j) tile.whole_strips &= tile.strips[j].lanes.whole();
     for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
@@ -54,7 +55,7 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const O
       const int next = first + width + band;
       if (streams && band < width && next < b.count()) {
         tile.ahead = b.strips[next].data + tile.b_offset;
-      } else if (Upcoming<T>& upcoming = manner.upcoming; upcoming.size > 0) {
+      } else if (Upcoming<T>& upcoming = options.upcoming; upcoming.size > 0) {
         const int64_t fetched = lesser(upcoming.size, tile.words * tile.b_step);
         tile.ahead = upcoming.data;
         upcoming = {upcoming.data + fetched, upcoming.size - fetched};
@@ -69,14 +70,15 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const O
 // Adds the product over the `values` of the depth, for which tile.a is ready.
 template <class T>
 __attribute__((noinline)) void pack_panels(const Tiles<T>& tiles, int rows, Tile<T> tile,
-                                           const Operand<T>& b, Manner<T>& manner, Range values) {
+                                           const Operand<T>& b, GemmOptions<T>& options,
+                                           Range values) {
   alignas(64) T panel[kPanelBytes / sizeof(T) + kTileStrips * 2 * kLine<T>];
   Strip<T> strips[kTileStrips];
   const int64_t size = Operand<T>::strip_size(tile.words);
   tile.b_offset = 0;
   tile.b_step = kLanes<T>;
   const int widest = kPanelBytes / (tile.words * kVectorBytes);
-  each_panel(tiles, rows, tile, b, manner, widest, [&](int first, int width) {
+  each_panel(tiles, rows, tile, b, options, widest, [&](int first, int width) {
     for (int j = 0; j < width; ++j) {
       strips[j] = b.strips[first + j];
       b.pack_strip(strips[j], values, panel + j * size);
@@ -90,13 +92,13 @@ __attribute__((noinline)) void pack_panels(const Tiles<T>& tiles, int rows, Tile
 // chains of roundings. ready(words, values) gives the rows of A for a slab.
 template <class T, class Ready>
 TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, RowList<T> c,
-                         Manner<T> manner, const float* scales, const Ready& ready) {
+                         GemmOptions<T> options, const float* scales, const Ready& ready) {
   const int per_word = values_per_word(b.format), words = b.words();
   constexpr int kPanelSlab = kPanelBytes / (4 * 64), kScatteredSlab = 16;
   const EvenPieces slabs(words, b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab);
   Tile<T> tile;
   tile.c = c;
-  tile.a_step = manner.packed_rows ? kLanes<T> : tiles.passes;
+  tile.a_step = options.packed_rows ? kLanes<T> : tiles.passes;
   tile.b_step = b.step;
   tile.row_scales = scales;
   tile.b_scales = int64_t(words) * b.step;
@@ -104,21 +106,22 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
     const int64_t first = slabs.start(slab);
     tile.words = slabs.size(slab);
     tile.b_offset = first * b.step;
-    tile.accumulate = manner.accumulate || slab > 0;
+    tile.accumulate = options.accumulate || slab > 0;
     const Range values{first * per_word, lesser(b.depth, (first + tile.words) * per_word)};
     tile.a = ready(first, values);
     if (b.step) {
-      each_panel(tiles, rows, tile, b, manner, kTileStrips,
+      each_panel(tiles, rows, tile, b, options, kTileStrips,
                  [&](int strip, int) TE_LAMBDA { return &b.strips[strip]; });
     } else {
-      pack_panels(tiles, rows, tile, b, manner, values);
+      pack_panels(tiles, rows, tile, b, options, values);
     }
   }
 }
 
 __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int rows,
                                                RowList<const float> a, const Operand<float>& b,
-                                               RowList<float> c, const Manner<float>& manner) {
+                                               RowList<float> c,
+                                               const GemmOptions<float>& options) {
   alignas(64) float memory[kPreparedBytes / sizeof(float)];
   float* prepared[kRowBlock];
   float scales[kRowBlock];
@@ -130,7 +133,7 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
   for (int group = 0; group < groups.pieces; ++group) {
     const int count = groups.size(group);
     if (scaled) int8_scales(count, a.rows, a.offset, b.depth, scales);
-    each_slab(tiles, count, b, c, manner, scaled, [&](int64_t, Range values) {
+    each_slab(tiles, count, b, c, options, scaled, [&](int64_t, Range values) {
       tiles.prepare(count, {a.rows, a.offset + values.begin}, values.size(), scaled, prepared);
       return RowList<const float>{prepared};
     });
@@ -173,23 +176,25 @@ void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowLis
 }  // namespace
 
 template <class T>
-void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, Manner<T> manner) {
+void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
+              GemmOptions<T> options) {
   if (rows == 0 || b.count() == 0) return;
   if (b.depth == 0 || (!b.step && rows < kRowsWorthPacking)) {
-    return multiply_in_place(rows, a, b, c, manner.accumulate);
+    return multiply_in_place(rows, a, b, c, options.accumulate);
   }
   const Tiles<T>& tiles = tiles_for<T>(b.format);
   if constexpr (sizeof(T) == 4) {
-    if (tiles.prepare && !manner.packed_rows) return multiply_narrow(tiles, rows, a, b, c, manner);
+    if (tiles.prepare && !options.packed_rows)
+      return multiply_narrow(tiles, rows, a, b, c, options);
   }
-  each_slab(tiles, rows, b, c, manner, nullptr, [&](int64_t first, Range) {
-    return RowList<const T>{a.rows, a.offset + first * (manner.packed_rows ? kLanes<T> : 1)};
+  each_slab(tiles, rows, b, c, options, nullptr, [&](int64_t first, Range) {
+    return RowList<const T>{a.rows, a.offset + first * (options.packed_rows ? kLanes<T> : 1)};
   });
 }
 
 template void multiply(int, RowList<const float>, const Operand<float>&, RowList<float>,
-                       Manner<float>);
+                       GemmOptions<float>);
 template void multiply(int, RowList<const double>, const Operand<double>&, RowList<double>,
-                       Manner<double>);
+                       GemmOptions<double>);
 
 }  // namespace torch_ext::cpu

@@ -28,7 +28,7 @@ struct Upcoming {
 };
 
 template <class T>
-struct Manner {
+struct GemmOptions {
   bool accumulate = false;
   // The rows of A are lanes of the strips of an operand in B's format.
   bool packed_rows = false;
@@ -37,6 +37,7 @@ struct Manner {
 
 // A is rounded to B's format; int8 gives each row its own scale. Sums are float32 or int32.
 template <class T>
-void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c, Manner<T> manner);
+void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
+              GemmOptions<T> options);
 
 }  // namespace torch_ext::cpu

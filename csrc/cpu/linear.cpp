@@ -10,8 +10,8 @@ int threads_for_product(Format format, int64_t rows, int64_t columns, int64_t de
 }
 
 template <class T>
-void multiply_rows(int64_t rows, const Tall<const T>& in, const Operand<T>& operand,
-                   const Tall<T>& out, bool accumulate) {
+void multiply_rows(int64_t rows, const RowMatrix<const T>& in, const Operand<T>& operand,
+                   const RowMatrix<T>& out, bool accumulate) {
   const int threads = threads_for_product(operand.format, rows, in.width, out.width);
   parallel_ranges(rows, threads, [&](Range range) {
     const T* a[kRowBlock];
@@ -29,8 +29,8 @@ void multiply_rows(int64_t rows, const Tall<const T>& in, const Operand<T>& oper
 
 // pack(strips) fills some of the operand's strips.
 template <class T, class Pack>
-void pack_and_multiply(int64_t rows, const Tall<const T>& in, Operand<T>& operand,
-                       const Tall<T>& out, bool accumulate, const Pack& pack) {
+void pack_and_multiply(int64_t rows, const RowMatrix<const T>& in, Operand<T>& operand,
+                       const RowMatrix<T>& out, bool accumulate, const Pack& pack) {
   const Scratch<T> packed(operand.packed_size());
   operand.give_room(packed.data());
   parallel_ranges(operand.count(), threads_for(operand.packed_size() * sizeof(T), kByteGrain),
@@ -40,8 +40,8 @@ void pack_and_multiply(int64_t rows, const Tall<const T>& in, Operand<T>& operan
 
 // Few rows: threads share the columns, so that each reads only a part of the weight.
 template <class T>
-void apply_transposed_in_place(int rows, const Tall<const T>& d_out, const T* weight,
-                               const Tall<T>& d_in, bool accumulate) {
+void apply_transposed_in_place(int rows, const RowMatrix<const T>& d_out, const T* weight,
+                               const RowMatrix<T>& d_in, bool accumulate) {
   const T* a[kRowsInPlace];
   T* c[kRowsInPlace];
   for (int i = 0; i < rows; ++i) {
@@ -58,8 +58,8 @@ void apply_transposed_in_place(int rows, const Tall<const T>& d_out, const T* we
 
 // Rows `units` of d_weight (+)= the product over the steps in `rows`.
 template <class T>
-void add_weight_gradient(Format format, Range rows, Range units, const Tall<const T>& d_out,
-                         const Tall<const T>& in, T* d_weight, bool accumulate) {
+void add_weight_gradient(Format format, Range rows, Range units, const RowMatrix<const T>& d_out,
+                         const RowMatrix<const T>& in, T* d_weight, bool accumulate) {
   constexpr int64_t kWords = 256;
   const int64_t steps = lesser(rows.size(), kWords * values_per_word(format));
   Operand<T> packed_in(format, Columns(in.width), steps);
@@ -95,16 +95,16 @@ void add_weight_gradient(Format format, Range rows, Range units, const Tall<cons
 }  // namespace
 
 template <class T>
-void apply_weight(Precision precision, int64_t rows, const Tall<const T>& in, const T* weight,
-                  const Tall<T>& out) {
+void apply_weight(Precision precision, int64_t rows, const RowMatrix<const T>& in, const T* weight,
+                  const RowMatrix<T>& out) {
   Operand<T> operand(precision, weight, 0, Columns(out.width), in.width);
   if (precision.packed || rows <= kRowBlock) return multiply_rows(rows, in, operand, out, false);
   pack_and_multiply(rows, in, operand, out, false, [&](Range strips) { operand.pack(strips); });
 }
 
 template <class T>
-void apply_transposed(Precision precision, int64_t rows, const Tall<const T>& d_out,
-                      const T* weight, const Tall<T>& d_in, bool accumulate) {
+void apply_transposed(Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
+                      const T* weight, const RowMatrix<T>& d_in, bool accumulate) {
   if (rows <= kRowsInPlace && d_in.width >= kLanes<T>) {
     return apply_transposed_in_place(rows, d_out, weight, d_in, accumulate);
   }
@@ -115,8 +115,8 @@ void apply_transposed(Precision precision, int64_t rows, const Tall<const T>& d_
 }
 
 template <class T>
-void weight_gradient(Precision precision, int64_t rows, const Tall<const T>& d_out,
-                     const Tall<const T>& in, T* d_weight, bool accumulate) {
+void weight_gradient(Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
+                     const RowMatrix<const T>& in, T* d_weight, bool accumulate) {
   const int64_t size = d_out.width * in.width;
   if (rows == 0) return zero(d_weight, {0, accumulate ? 0 : size});
   const Format format = operand_format<T>(precision);
@@ -136,12 +136,13 @@ void weight_gradient(Precision precision, int64_t rows, const Tall<const T>& d_o
   }
 }
 
-#define TE_INSTANTIATE(T)                                                                         \
-  template void apply_weight(Precision, int64_t, const Tall<const T>&, const T*, const Tall<T>&); \
-  template void apply_transposed(Precision, int64_t, const Tall<const T>&, const T*,              \
-                                 const Tall<T>&, bool);                                           \
-  template void weight_gradient(Precision, int64_t, const Tall<const T>&, const Tall<const T>&,   \
-                                T*, bool);
+#define TE_INSTANTIATE(T)                                                                 \
+  template void apply_weight(Precision, int64_t, const RowMatrix<const T>&, const T*,     \
+                             const RowMatrix<T>&);                                        \
+  template void apply_transposed(Precision, int64_t, const RowMatrix<const T>&, const T*, \
+                                 const RowMatrix<T>&, bool);                              \
+  template void weight_gradient(Precision, int64_t, const RowMatrix<const T>&,            \
+                                const RowMatrix<const T>&, T*, bool);
 TE_INSTANTIATE(float)
 TE_INSTANTIATE(double)
 #undef TE_INSTANTIATE

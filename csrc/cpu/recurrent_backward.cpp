@@ -172,7 +172,7 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
 };
 
 template <class T>
-Tall<const T> field(const T* first_row, int64_t stride, int64_t offset, int64_t width) {
+RowMatrix<const T> field(const T* first_row, int64_t stride, int64_t offset, int64_t width) {
   return {[=](int64_t row) { return first_row + row * stride + offset; }, width};
 }
 
@@ -186,14 +186,14 @@ struct SpanProducts {
   Range span;
   Range rows{schedule.row(span.begin, 0), schedule.row(span.end, 0)};
 
-  Tall<const T> d_target(const Product& product) const {
+  RowMatrix<const T> d_target(const Product& product) const {
     return field<T>(gradients.row(direction, 0), gradients.stride(), product.target,
                     product.width());
   }
 
   void input_gradient(const std::vector<T*>& d_input, bool accumulate) const {
-    const Tall<T> result{[&](int64_t row) { return d_input[rows.begin + row]; },
-                         call.plan.input_size};
+    const RowMatrix<T> result{[&](int64_t row) { return d_input[rows.begin + row]; },
+                              call.plan.input_size};
     for (const Product& product : call.plan.inputs) {
       const T* weight = static_cast<const T*>(call.matrix(direction, product));
       apply_transposed(call.precision, rows.size(), d_target(product), weight, result,
@@ -202,7 +202,7 @@ struct SpanProducts {
   }
 
   // Forward does not save what dropout leaves of a source.
-  Tall<const T> dropped(const Tall<const T>& source) const {
+  RowMatrix<const T> dropped(const RowMatrix<const T>& source) const {
     const int64_t width = source.width;
     const Scratch<T> copy(rows.size() * width);
     for (int64_t t = span.begin, row = 0; t < span.end; ++t) {
@@ -218,7 +218,7 @@ struct SpanProducts {
                         bool accumulate) const {
     const Plan& plan = call.plan;
     const T* records = call.saved + (direction * call.batch.rows + rows.begin) * plan.record_width;
-    const auto through = [&](const Product& product, const Tall<const T>& source) {
+    const auto through = [&](const Product& product, const RowMatrix<const T>& source) {
       weight_gradient(call.precision, rows.size(), d_target(product), source,
                       d_weights[product.weight] + product.weight_offset(), accumulate);
     };
@@ -226,7 +226,8 @@ struct SpanProducts {
       through(product, {[&](int64_t row) { return input[rows.begin + row]; }, product.depth});
     }
     for (const Product& product : plan.stages) {
-      const Tall<const T> source = field(records, plan.record_width, product.source, product.depth);
+      const RowMatrix<const T> source =
+          field(records, plan.record_width, product.source, product.depth);
       through(product, call.drops(product) ? dropped(source) : source);
     }
     for (const Reduction& reduction : plan.reductions) {

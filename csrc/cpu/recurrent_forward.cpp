@@ -28,19 +28,18 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
 
   void run(Team::Member& self) {
     for (int64_t first = 0; first < steps; first += chunk_) {
-      const Range visits{first, lesser(first + chunk_, steps)};
+      const Range chunk{first, lesser(first + chunk_, steps)};
       self.phase([&](int member) {
         if (first == 0) pack(member);
-        project(visits, member);
+        project(chunk, member);
       });
-      for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
+      for (int64_t step = chunk.begin; step < chunk.end; ++step) {
         for (int stage = 0; stage < plan.stages.size; ++stage) {
           self.phase([&](int member) {
-            add_product(visit, stage, member);
-            if (!this->shares_rows()) apply_cell(visit, stage, member);
+            add_product(step, stage, member);
+            if (!this->shares_rows()) apply_cell(step, stage, member);
           });
-          if (this->shares_rows())
-            self.phase([&](int member) { apply_cell(visit, stage, member); });
+          if (this->shares_rows()) self.phase([&](int member) { apply_cell(step, stage, member); });
         }
       }
     }
@@ -112,18 +111,18 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     dropped_ = ring_ + ring;
   }
 
-  // The records of one visit, by rank.
+  // The records of one step, by rank.
   struct Records {
     T* first;
     int64_t first_rank, stride;
     T* operator[](int64_t rank) const { return first + (rank - first_rank) * stride; }
   };
 
-  Records records(int64_t visit) const {
+  Records records(int64_t step) const {
     if (call.saved) {
-      return {this->saved_record(time(visit), ranks.begin), ranks.begin, plan.record_width};
+      return {this->saved_record(time(step), ranks.begin), ranks.begin, plan.record_width};
     }
-    return {ring_ + visit % (chunk_ + 1) * ranks.size() * record_stride_, ranks.begin,
+    return {ring_ + step % (chunk_ + 1) * ranks.size() * record_stride_, ranks.begin,
             record_stride_};
   }
 
@@ -141,7 +140,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
   }
 
   // Starts the records of a chunk: the input products, and each state that no earlier step writes.
-  void project(Range visits, int member) const {
+  void project(Range chunk, int member) const {
     const Share share{member, members};
     const T* inputs[kRowBlock];
     T* targets[kRowBlock];
@@ -155,9 +154,9 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     };
     const Range blank = share.units<T>(plan.blank_width);
     const Range outputs = share.units<T>(plan.states[0].width);
-    for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
-      const int64_t t = time(visit);
-      const Records current = records(visit);
+    for (int64_t step = chunk.begin; step < chunk.end; ++step) {
+      const int64_t t = time(step);
+      const Records current = records(step);
       const Range live = alive(t);
       for (int64_t rank = live.begin; rank < live.end; ++rank) {
         T* record = current[rank];
@@ -176,10 +175,10 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     flush();
   }
 
-  void add_product(int64_t visit, int stage, int member) const {
+  void add_product(int64_t step, int stage, int member) const {
     const Product& product = plan.stages[stage];
-    const Records current = records(visit);
-    in_groups(alive(time(visit)), kRowBlock, [&](Range group) {
+    const Records current = records(step);
+    in_groups(alive(time(step)), kRowBlock, [&](Range group) {
       T* rows[kRowBlock];
       const T* sources[kRowBlock];
       for (int i = 0; i < group.size(); ++i) {
@@ -197,14 +196,14 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     });
   }
 
-  __attribute__((noinline)) void apply_cell(int64_t visit, int stage, int member) const {
-    const int64_t t = time(visit);
-    const bool more = visit + 1 < steps;
-    const Records current = records(visit), following = more ? records(visit + 1) : current;
-    const int64_t continuing = more ? alive(time(visit + 1)).end : 0;
+  __attribute__((noinline)) void apply_cell(int64_t step, int stage, int member) const {
+    const int64_t t = time(step);
+    const bool more = step + 1 < steps;
+    const Records current = records(step), following = more ? records(step + 1) : current;
+    const int64_t continuing = more ? alive(time(step + 1)).end : 0;
     this->run_cell(t, stage, member, [&](int64_t rank, ForwardRow<T>& row) TE_LAMBDA {
       const int64_t b = schedule.sequence(rank);
-      const bool flows = rank < continuing && !this->cut_before(time(visit + 1), rank);
+      const bool flows = rank < continuing && !this->cut_before(time(step + 1), rank);
       row.record = current[rank];
       row.next = flows ? following[rank] + plan.state : last_state(rank);
       TE_UNROLL for (int part = 0; part < kMaxStates; ++part) {

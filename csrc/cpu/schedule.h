@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "cells/plan.h"
 #include "core/batch.h"
+#include "core/plan.h"
 #include "core/precision.h"
 
 namespace torch_ext::cpu {

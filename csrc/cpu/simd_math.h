@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "cells/activation.h"
+#include "core/activation.h"
 #include "cpu/simd.h"
 
 namespace torch_ext {

@@ -48,7 +48,8 @@ struct Slice {
   }
 
   bool reversed() const { return call.reversed(direction); }
-  int64_t time(int64_t visit) const { return reversed() ? steps - 1 - visit : visit; }
+  // Steps are counted in the order in which this direction takes them.
+  int64_t time(int64_t step) const { return reversed() ? steps - 1 - step : step; }
   Range alive(int64_t t) const { return schedule.alive(t, ranks); }
 
   bool cut_before(int64_t t, int64_t rank) const {

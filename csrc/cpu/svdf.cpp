@@ -75,7 +75,7 @@ class Layout {
   int64_t positions() const { return start(call_.batch.size); }
 
   template <class U>
-  Tall<U> steps(const Steps<U>& tensor, int64_t width) const {
+  RowMatrix<U> steps(const Steps<U>& tensor, int64_t width) const {
     return {[this, tensor](int64_t row) {
               const int64_t b = sequences_[row];
               return call_.batch.at(tensor, b, row - first_rows_[b]);
@@ -84,7 +84,7 @@ class Layout {
   }
 
   template <class U>
-  Tall<U> features(U* history) const {
+  RowMatrix<U> features(U* history) const {
     return {[this, history](int64_t row) {
               return history + (row + (sequences_[row] + 1) * call_.past()) * call_.filters();
             },

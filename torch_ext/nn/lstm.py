@@ -7,7 +7,7 @@ from torch_ext import cells
 from torch_ext._activations import ActivationLike
 from torch_ext._batch import Lengths
 from torch_ext._checks import checked_flag
-from torch_ext._lstm import State
+from torch_ext.functional.lstm import State
 from torch_ext.nn._stack import RecurrentStack
 from torch_ext.nn._step import RecurrentCell
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._checks import check_storage
-from torch_ext._lstm import LSTMWeights, lstm
+from torch_ext.functional.lstm import LSTMWeights, lstm
 from torch_ext.nnapi import _lstm_operands as at
 from torch_ext.nnapi._lstm_validation import checked_operands
 

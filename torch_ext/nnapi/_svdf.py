@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_ext import _svdf
+from torch_ext.functional.svdf import svdf as named_svdf
 from torch_ext.nnapi._operands import Operands
 
 _NAMES = ("input", "weights_feature", "weights_time", "bias", "state_in", "rank", "activation")
@@ -23,7 +23,7 @@ def svdf(operands: Sequence[Any]) -> list[Tensor]:
     rank = checked.integer(5)
     if rank < 1 or filters % rank:
         checked.refuse(5, f"must be positive and divide the {filters} filters, got {rank}")
-    output, state = _svdf.svdf(
+    output, state = named_svdf(
         checked.input,
         feature,
         time,

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat import assume, is_readable
-from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD, LAYOUT, Call, Operator
-
-__all__ = ["BACKWARD", "BIDIRECTIONAL", "FORWARD", "live_steps", "run_padded", "widen", "widened"]
+from torch_ext.cells.operator import LAYOUT, Call, Operator
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_ext._broadcast import Shape, broadcast_shape
 from torch_ext._compat import assume
+from torch_ext.functional.broadcast import Shape, broadcast_shape
 
 
 def broadcast_to(input: Tensor, shape: Shape, align: str) -> Tensor:

@@ -95,8 +95,9 @@ struct Plan {
   // A cell adds its fields in the order of these functions. Each takes `count` consecutive ones.
 
   // A product's target or source, which has a gradient at the same offset.
-  void add_linked(int first, int count, int units) {
-    TE_CHECK(record_width == gradient_width, "internal error: linked fields must come first");
+  void add_with_gradient(int first, int count, int units) {
+    TE_CHECK(record_width == gradient_width,
+             "internal error: the products' fields must come first");
     add_recorded(first, count, units);
     add_gradient(first, count, units);
   }
