@@ -55,6 +55,9 @@ def export_by_tracing(model, inputs, dynamic_dims):
 def run(proto, inputs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    if {"DynamicQuantizeLSTM", "MatMulInteger", "ConvInteger"} & set(op_counts(proto)):
+        # Without VNNI these saturate. The entry breaks a DequantizeLinear that has no zero point.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     feeds = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
     return [torch.from_numpy(result) for result in session.run(None, feeds)]
