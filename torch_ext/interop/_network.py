@@ -22,6 +22,7 @@ class Step(NamedTuple):
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
     bodies: Sequence["Body"] = ()
+    spent: Sequence[Hashable] = ()  # the values that nothing after it reads
 
 
 class Body(NamedTuple):
@@ -30,6 +31,7 @@ class Body(NamedTuple):
     inputs: Sequence[Hashable]
     steps: Sequence[Step]
     outputs: Sequence[Hashable]
+    spent: Sequence[Hashable] = ()  # the values that are left when its steps have run
 
     def run(self, values: Values, *inputs: Any) -> list[Any]:
         values.update(zip(self.inputs, inputs, strict=True))
@@ -42,7 +44,12 @@ class Body(NamedTuple):
                 raise RuntimeError(f"{step.label}: {error}") from error
             results = results if isinstance(results, tuple) else (results,)
             values.update(zip(step.outputs, results, strict=False))
-        return [values[key] for key in self.outputs]
+            for key in step.spent:
+                values.pop(key, None)
+        outputs = [values[key] for key in self.outputs]
+        for key in self.spent:
+            values.pop(key, None)
+        return outputs
 
 
 class Input(NamedTuple):
@@ -62,6 +69,8 @@ class Network(torch.nn.Module):
         output_names: each output's name.
     """
 
+    _variables: Sequence[Hashable] = ()  # the values that outlive a call
+
     def __init__(self, inputs: Sequence[Input], output_names: Sequence[str]) -> None:
         super().__init__()
         self.inputs, self.output_names = list(inputs), list(output_names)
@@ -74,6 +83,13 @@ class Network(torch.nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         return self._run(self._values(), inputs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_main(self._main)  # 0.2.0's pickles do not say when values are spent.
+
+    def _set_main(self, main: Body) -> None:
+        self._main = _freeing(main, {*self._members, *self._variables}, {})[0]
 
     def _run(self, values: Values, inputs: Sequence[Tensor]) -> Any:
         self._check(inputs)
@@ -115,6 +131,24 @@ class Network(torch.nn.Module):
         else:
             owner[name] = member
         self._members[key] = (table, name)
+
+
+def _freeing(
+    body: Body, kept: set[Hashable], done: dict[int, tuple[Body, set[Hashable]]]
+) -> tuple[Body, set[Hashable]]:
+    """The body with each of its own values dropped after its last use, and the others it reads."""
+    if id(body) not in done:  # Several steps may share a body.
+        own = {*body.inputs, *(key for step in body.steps for key in step.outputs)} - kept
+        later, steps = set(body.outputs), []
+        for step in reversed(body.steps):
+            inner = [_freeing(each, kept, done) for each in step.bodies]
+            used = {*step.inputs, *step.outputs}.union(*(outer for _, outer in inner))
+            bodies = [each for each, _ in inner]
+            steps.append(step._replace(bodies=bodies, spent=tuple((used & own) - later)))
+            later |= used
+        left = tuple(own.intersection([*body.inputs, *body.outputs]))
+        done[id(body)] = body._replace(steps=steps[::-1], spent=left), later - own
+    return done[id(body)]
 
 
 def needed(steps: Sequence[Step], wanted: set[Hashable]) -> list[Step]:

@@ -52,6 +52,7 @@ class _Builder:
         model._grids = [_grid(slot) for slot in main.inputs]
         model._main = self._body(0, 0)
         self._add_constants()
+        model._set_main(model._main)
         known = {*model._members, *model._variables}
         check_order(model._setup, known)
         check_order(model._main, known)

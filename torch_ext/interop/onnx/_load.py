@@ -66,9 +66,9 @@ class _Builder:
         decoders = needed([self._decoder(name) for name in self._stored.quantised], wanted)
         halves = [each.name for each in inputs if is_half(each.dtype)]
         casts = [Step(f"input {name!r}", widened, [name], [name]) for name in halves]
-        self.model._main = main._replace(steps=[*casts, *decoders, *main.steps])
         self.model._fingerprint = file.fingerprint()
         self._add_tensors(wanted)
+        self.model._set_main(main._replace(steps=[*casts, *decoders, *main.steps]))
         check_order(self.model._main, set(self.model._members))
 
     def _keys(self, names: Iterable[str]) -> list[Hashable]:
