@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RESIDENT = re.compile(r"8resident6KernelINS_\d+(\w+?)IfEE\w*?(Forward|Backward)WalkIfEELb([01])")
+RESIDENT = re.compile(r"8resident6KernelINS_\d+(\w+?)IfEE\w*?(Forward|Backward)LoopIfEELb([01])")
 PRODUCTS = ("HMMA.16816.F32", "HMMA.16816.F32.BF16", "HMMA.1688.F32.TF32")
 REPORT = re.compile(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([\w.]+)([^;]*);")

@@ -28,15 +28,15 @@ TE_DEVICE const T* publish(T value) {
   return slots;
 }
 
-// Combines the values of each run of `team` threads, a multiple of the warp, for all of them.
+// Combines the values of each run of `size` threads, a multiple of the warp, for all of them.
 template <class T, class Combine = Add>
-TE_DEVICE T reduce(T value, int team = kThreads, Combine combine = {}) {
+TE_DEVICE T reduce(T value, int size = kThreads, Combine combine = {}) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
-  const T* warps = publish(value) + threadIdx.x / team * (team / kWarp);
+  const T* warps = publish(value) + threadIdx.x / size * (size / kWarp);
   T total = warps[0];
-  for (int warp = 1; warp < team / kWarp; ++warp) total = combine(total, warps[warp]);
+  for (int warp = 1; warp < size / kWarp; ++warp) total = combine(total, warps[warp]);
   return total;
 }
 

@@ -1,4 +1,4 @@
-// Chooses the driver that walks a call's steps.
+// Chooses the driver that runs a call's steps.
 #pragma once
 
 #include <cstdlib>
@@ -21,17 +21,17 @@ inline std::string_view driver_setting() {
 
 // Resident, unless the batch would take so many rounds that stepwise is faster. Where that cannot
 // run, persistent if the weights fit one block.
-template <class Cell, class Walk, class T = typename Cell::Scalar>
-void drive(const Walk& walk, const Cell* cells) {
-  using Pass = std::conditional_t<Walk::kBackward, BackwardPass<Cell>, ForwardPass<Cell>>;
-  const Pass pass{{walk, {cells[0], cells[1]}}};
+template <class Cell, class Loop, class T = typename Cell::Scalar>
+void drive(const Loop& loop, const Cell* cells) {
+  using Pass = std::conditional_t<Loop::kBackward, BackwardPass<Cell>, ForwardPass<Cell>>;
+  const Pass pass{{loop, {cells[0], cells[1]}}};
   const std::string_view setting = driver_setting();
   if (setting == "stepwise") return run_stepwise(pass);
 
   if constexpr (sizeof(T) == 4) {
-    resident::Driver<Cell, Walk> driver(walk, cells);
+    resident::Driver<Cell, Loop> driver(loop, cells);
     if (driver.fits() && setting != "persistent") {
-      const bool wins = driver.step_microseconds() <= stepwise_microseconds(walk.call);
+      const bool wins = driver.step_microseconds() <= stepwise_microseconds(loop.call);
       return wins || setting == "resident" ? driver.run() : run_stepwise(pass);
     }
   }

@@ -21,7 +21,7 @@ TE_DEVICE float float16_value(std::uint16_t bits) {
   return x;
 }
 
-// A step's row is wanted a step later, and the walk has nothing else to hide that latency behind.
+// A step's row is wanted a step later, and the loop has nothing else to hide that latency behind.
 TE_DEVICE void prefetch(const void* address) { asm volatile("prefetch.L1 [%0];" : : "l"(address)); }
 
 // For a pointer whose origin the compiler cannot see, which makes accesses cheaper.

@@ -51,22 +51,22 @@ Operand live_rows(const Batch& batch, const Steps<const char>& tensor, int64_t w
     return converted({tensor.data, precision.stored, batch.rows, width, greater(1, width)},
                      precision.operand);
   }
-  const runtime::Buffer<Place> table = locate_rows(batch);
-  const Place* places = table.data();
+  const runtime::Buffer<Position> table = locate_rows(batch);
+  const Position* positions = table.data();
   return gather(batch.rows, width, precision, [=] __device__(int64_t row) -> const void* {
-    const Place at = places[row];
+    const Position at = positions[row];
     return at.live() ? batch.at(tensor, at.b, at.t) : nullptr;
   });
 }
 
-Operand visited_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
-                     Precision precision, Range visits, bool reversed) {
-  return gather(visits.size() * batch.size, width, precision,
+Operand window_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
+                    Precision precision, Range steps, bool reversed) {
+  return gather(steps.size() * batch.size, width, precision,
                 [=] __device__(int64_t row) -> const void* {
-                  const int64_t b = row % batch.size, visit = visits.begin + row / batch.size;
+                  const int64_t b = row % batch.size, step = steps.begin + row / batch.size;
                   const int64_t length = safe_length(batch, b);
-                  if (visit >= length) return nullptr;
-                  return batch.at(tensor, b, reversed ? length - 1 - visit : visit);
+                  if (step >= length) return nullptr;
+                  return batch.at(tensor, b, reversed ? length - 1 - step : step);
                 });
 }
 

@@ -37,9 +37,9 @@ Operand converted(const Matrix& matrix, Format format);
 Operand live_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
                   Precision precision);
 
-// What one direction reads in some of its visits, as [visit][sequence]; zero past a length.
-Operand visited_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
-                     Precision precision, Range visits, bool reversed);
+// What one direction reads in some of its steps, as [step][sequence]; zero past a length.
+Operand window_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
+                    Precision precision, Range steps, bool reversed);
 
 // out = a b, or out += a b.
 void multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate = false);

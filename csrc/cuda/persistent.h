@@ -1,4 +1,4 @@
-// The driver for small cells without tensor cores: one launch, in which each block walks a tile of
+// The driver for small cells without tensor cores: one launch, in which each block runs a tile of
 // the batch from end to end with the recurrent weights and its work rows in shared memory.
 #pragma once
 
@@ -24,26 +24,26 @@ class Persistent {
   }
 
   TE_DEVICE void operator()() const {
-    const Team team(pass_.call.batch, tile_);
-    const int own = threadIdx.x / team.size;
+    const SequenceThreads threads(pass_.call.batch, tile_);
+    const int own = threadIdx.x / threads.size;
     T* work = work_row(own);
-    for (int index = 0; index < pass_.links(); ++index) load_weights(team.direction, index);
-    const Range visits = pass_.visits;
-    const int64_t longest = lesser(reduce(team.length, kThreads, Greater{}), visits.end);
-    for (int64_t visit = visits.begin;; ++visit) {
-      for (int index = 0; index < pass_.links(); ++index) {
-        pass_.tick(team, work, visit, index);
-        if (visit >= longest) return;
-        const Link link = pass_.link(team.direction, index);
+    for (int index = 0; index < pass_.stages(); ++index) load_weights(threads.direction, index);
+    const Range steps = pass_.steps;
+    const int64_t longest = lesser(reduce(threads.length, kThreads, Greater{}), steps.end);
+    for (int64_t step = steps.begin;; ++step) {
+      for (int index = 0; index < pass_.stages(); ++index) {
+        pass_.pointwise(threads, work, step, index);
+        if (step >= longest) return;
+        const Gemm gemm = pass_.gemm(threads.direction, index);
         __syncthreads();
         // The product reads whole packets, so the source is copied to where it is aligned.
         T* source = source_row(own);
-        team.each(round_up(link.matrix.rows, kPacket), [&](int k) {
-          const bool live = pass_.has(team, visit) && k < link.matrix.rows;
-          source[k] = live ? pass_.source(team, link, work, k) : T(0);
+        threads.each(round_up(gemm.matrix.rows, kPacket), [&](int k) {
+          const bool live = pass_.has(threads, step) && k < gemm.matrix.rows;
+          source[k] = live ? pass_.source(threads, gemm, work, k) : T(0);
         });
         __syncthreads();
-        tile_ == 1 ? multiply<1>(link, index) : multiply<kWideTile>(link, index);
+        tile_ == 1 ? multiply<1>(gemm, index) : multiply<kWideTile>(gemm, index);
         __syncthreads();
       }
     }
@@ -56,12 +56,12 @@ class Persistent {
     T values[kPacket];
   };
 
-  // Shared memory: each link's weights as [packet of rows][column], the sources, the work rows.
+  // Shared memory: each stage's weights as [packet of rows][column], the sources, the work rows.
   void lay_out(int tile) {
     tile_ = tile;
     size_ = source_width_ = 0;
-    for (int index = 0; index < pass_.links(); ++index) {
-      const Matrix matrix = pass_.link(0, index).matrix;
+    for (int index = 0; index < pass_.stages(); ++index) {
+      const Matrix matrix = pass_.gemm(0, index).matrix;
       weights_[index] = size_;
       size_ += round_up(matrix.rows, kPacket) * matrix.columns;
       source_width_ = greater(source_width_, round_up(matrix.rows, kPacket));
@@ -79,7 +79,7 @@ class Persistent {
   }
 
   TE_DEVICE void load_weights(int direction, int index) const {
-    const Matrix matrix = pass_.link(direction, index).matrix;
+    const Matrix matrix = pass_.gemm(direction, index).matrix;
     const int columns = matrix.columns, size = round_up(matrix.rows, kPacket) * columns;
     T* weights = shared_memory<T>() + weights_[index];
     for (int i = threadIdx.x; i < size; i += kThreads) {
@@ -91,8 +91,8 @@ class Persistent {
 
   // A thread per column; it uses each weight for all rows of the tile.
   template <int kRows>
-  TE_DEVICE void multiply(const Link& link, int index) const {
-    const int columns = link.matrix.columns, packets = ceil_div(link.matrix.rows, kPacket);
+  TE_DEVICE void multiply(const Gemm& gemm, int index) const {
+    const int columns = gemm.matrix.columns, packets = ceil_div(gemm.matrix.rows, kPacket);
     const auto* weights = reinterpret_cast<const Packet*>(shared_memory<T>() + weights_[index]);
     for (int column = threadIdx.x; column < columns; column += kThreads) {
       T sums[kRows][2] = {};  // two chains hide the latency of an addition
@@ -108,9 +108,9 @@ class Persistent {
       }
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        const Walker owner{int(blockIdx.y), int64_t(blockIdx.x) * kRows + row};
+        const Sequence owner{int(blockIdx.y), int64_t(blockIdx.x) * kRows + row};
         if (owner.b >= pass_.call.batch.size) continue;
-        pass_.deliver(owner, link, work_row(row), column, sums[row][0] + sums[row][1]);
+        pass_.deliver(owner, gemm, work_row(row), column, sums[row][0] + sums[row][1]);
       }
     }
   }

@@ -9,8 +9,8 @@ namespace {
 
 // A stage's source at every step, as its product took it.
 template <class T>
-Operand source_rows(const Walk<T>& walk, int direction, const Product& product, Format format) {
-  const Recurrence<T>& call = walk.call;
+Operand source_rows(const Loop<T>& loop, int direction, const Product& product, Format format) {
+  const Recurrence<T>& call = loop.call;
   const int64_t rows = call.batch.rows, stride = call.plan.record_width;
   const T* source = call.saved + direction * rows * stride + product.source;
   if (!call.drops(product)) {
@@ -18,11 +18,11 @@ Operand source_rows(const Walk<T>& walk, int direction, const Product& product, 
   }
   const Operand dropped(format, rows, product.depth);
   const Matrix to = dropped;
-  const runtime::Buffer<Place> table = locate_rows(call.batch);
-  const Place* places = table.data();
+  const runtime::Buffer<Position> table = locate_rows(call.batch);
+  const Position* positions = table.data();
   each_cell(rows, product.depth, [=] __device__(int64_t row, int64_t unit) {
-    const Place at = places[row];
-    const T factor = at.live() ? walk.dropout({direction, at.b}, unit) : T(0);
+    const Position at = positions[row];
+    const T factor = at.live() ? loop.dropout({direction, at.b}, unit) : T(0);
     store_as(Operand::row(to, row), unit, format, source[row * stride + unit] * factor);
   });
   return dropped;
@@ -44,14 +44,14 @@ void vector_gradients(const Recurrence<T>& call, const T* records, const T* grad
 }
 
 template <class T>
-void finish_gradients(const BackwardWalk<T>& walk) {
-  const Recurrence<T>& call = walk.call;
-  const RecurrentBackward<T>& io = walk.io;
+void finish_gradients(const BackwardLoop<T>& loop) {
+  const Recurrence<T>& call = loop.call;
+  const RecurrentBackward<T>& io = loop.io;
   const Plan& plan = call.plan;
   if (!io.d_input.data && !io.wants_weights) return;
   const Precision precision = gemm_precision(call.precision);
   const int64_t rows = call.batch.rows;
-  const Operand d_targets = converted({walk.gradients, kFormatOf<T>, call.directions * rows,
+  const Operand d_targets = converted({loop.gradients, kFormatOf<T>, call.directions * rows,
                                        plan.sums_width + plan.blank_width, plan.gradient_width},
                                       precision.operand);
   const auto d_target = [&](int d, const Product& product) {
@@ -63,7 +63,7 @@ void finish_gradients(const BackwardWalk<T>& walk) {
   for (int d = 0; io.d_input.data && d < call.directions; ++d) {
     for (const Product& product : plan.inputs) {
       multiply(matrix_at(io.d_input.data, rows, plan.input_size), d_target(d, product),
-               converted(walk.weight(d, product), precision.operand),
+               converted(loop.weight(d, product), precision.operand),
                std::exchange(accumulate, true));
     }
   }
@@ -77,10 +77,10 @@ void finish_gradients(const BackwardWalk<T>& walk) {
     };
     for (const Product& product : plan.inputs) through(product, input);
     for (const Product& product : plan.stages) {
-      through(product, source_rows<T>(walk, d, product, precision.operand));
+      through(product, source_rows<T>(loop, d, product, precision.operand));
     }
     vector_gradients<T>(call, call.saved + d * rows * plan.record_width,
-                        walk.gradients + d * rows * plan.gradient_width, io.d_weights[d]);
+                        loop.gradients + d * rows * plan.gradient_width, io.d_weights[d]);
   }
 }
 
@@ -102,9 +102,9 @@ void recurrent_backward(const Recurrence<T>& call, const Cell* cells,
       cuda::zero(d_restart, call.state_index(part, call.directions, 0));
     }
   }
-  const cuda::BackwardWalk<T> walk{{call, {0, batch.steps}}, io, gradients.data()};
-  cuda::drive(walk, cells);
-  cuda::finish_gradients(walk);
+  const cuda::BackwardLoop<T> loop{{call, {0, batch.steps}}, io, gradients.data()};
+  cuda::drive(loop, cells);
+  cuda::finish_gradients(loop);
 }
 
 TE_FOR_EACH_CELL(TE_INSTANTIATE_BACKWARD)

@@ -1,4 +1,4 @@
-// GEMMs project the input; then a driver walks the steps.
+// GEMMs project the input; then a driver runs the steps.
 #include "cells/all.h"
 #include "cuda/driver.h"
 
@@ -7,15 +7,15 @@ namespace {
 
 // The products of the input's rows in one direction, from the sums' row `first` on.
 template <class T>
-void project(const ForwardWalk<T>& walk, int direction, const Matrix& input, int64_t first) {
-  for (const Product& product : walk.call.plan.inputs) {
-    const Matrix sums{walk.sums + first * walk.sums_stride + product.target, kFormatOf<T>,
-                      input.rows, product.width(), walk.sums_stride};
-    multiply(sums, input, converted(walk.weight(direction, product), input.format).transposed());
+void project(const ForwardLoop<T>& loop, int direction, const Matrix& input, int64_t first) {
+  for (const Product& product : loop.call.plan.inputs) {
+    const Matrix sums{loop.sums + first * loop.sums_stride + product.target, kFormatOf<T>,
+                      input.rows, product.width(), loop.sums_stride};
+    multiply(sums, input, converted(loop.weight(direction, product), input.format).transposed());
   }
 }
 
-// The most visits whose sums inference holds at once; a few times the cache makes launches rare.
+// The most steps whose sums inference holds at once; a few times the cache makes launches rare.
 template <class T>
 int64_t window_size(const Recurrence<T>& call) {
   const int64_t budget = 2 * int64_t(device_attribute(cudaDevAttrL2CacheSize));
@@ -25,8 +25,8 @@ int64_t window_size(const Recurrence<T>& call) {
 }
 
 template <class T>
-void walk_forward(const Recurrence<T>& call, const RecurrentForward& io,
-                  const std::function<void(const ForwardWalk<T>&)>& drive) {
+void run_forward(const Recurrence<T>& call, const RecurrentForward& io,
+                 const std::function<void(const ForwardLoop<T>&)>& drive) {
   const Batch& batch = call.batch;
   const Plan& plan = call.plan;
   const Precision precision = gemm_precision(call.precision);
@@ -42,28 +42,28 @@ void walk_forward(const Recurrence<T>& call, const RecurrentForward& io,
 
   const int64_t window = window_size(call), rows = window ? window * batch.size : batch.rows;
   const runtime::Buffer<T> sums(call.saved ? 0 : call.directions * rows * plan.sums_width);
-  ForwardWalk<T> walk{{call, {0, batch.steps}}, io, sums.data(), plan.sums_width};
+  ForwardLoop<T> loop{{call, {0, batch.steps}}, io, sums.data(), plan.sums_width};
   if (call.saved) {
-    walk.sums = call.saved;
-    walk.sums_stride = plan.record_width;
+    loop.sums = call.saved;
+    loop.sums_stride = plan.record_width;
   }
   if (!window) {
     const Operand input = live_rows(batch, call.input, plan.input_size, precision);
-    for (int d = 0; d < call.directions; ++d) project(walk, d, input, d * rows);
-    return drive(walk);
+    for (int d = 0; d < call.directions; ++d) project(loop, d, input, d * rows);
+    return drive(loop);
   }
 
   const runtime::Buffer<T> carried(call.directions * batch.size * plan.state_size);
   const int64_t longest = greater(1, longest_length(batch));
-  walk.carried = carried.data();
+  loop.carried = carried.data();
   for (int64_t begin = 0; begin < longest; begin += window) {
-    walk.visits = {begin, lesser(begin + window, longest)};
+    loop.steps = {begin, lesser(begin + window, longest)};
     for (int d = 0; d < call.directions; ++d) {
-      const Operand input = visited_rows(batch, call.input, plan.input_size, precision, walk.visits,
-                                         call.reversed(d));
-      project(walk, d, input, d * input.rows);
+      const Operand input =
+          window_rows(batch, call.input, plan.input_size, precision, loop.steps, call.reversed(d));
+      project(loop, d, input, d * input.rows);
     }
-    drive(walk);
+    drive(loop);
   }
 }
 
@@ -76,8 +76,8 @@ bool reads_half_types() { return true; }
 
 template <class Cell, class T>
 void recurrent_forward(const Recurrence<T>& call, const Cell* cells, const RecurrentForward& io) {
-  cuda::walk_forward<T>(call, io,
-                        [&](const cuda::ForwardWalk<T>& walk) { cuda::drive(walk, cells); });
+  cuda::run_forward<T>(call, io,
+                       [&](const cuda::ForwardLoop<T>& loop) { cuda::drive(loop, cells); });
 }
 
 TE_FOR_EACH_CELL(TE_INSTANTIATE_FORWARD)

@@ -12,20 +12,21 @@ Layout lay_out(const Recurrence<float>& call, Build build, int tiles) {
   int widest = 0;
   for (const Product& product : plan.stages) {
     const int depth = build.backward ? product.width() : product.depth;
-    Link link{build.backward ? product.depth : product.block, build.backward ? 1 : product.blocks};
-    link.chunks = ceil_div(depth * bytes_of(layout.operand), kChunkBytes * layout.parts);
-    link.first_slot = layout.slots;
-    link.mail = layout.mailbox_bytes;
+    StageLayout shape{build.backward ? product.depth : product.block,
+                      build.backward ? 1 : product.blocks};
+    shape.chunks = ceil_div(depth * bytes_of(layout.operand), kChunkBytes * layout.parts);
+    shape.first_slot = layout.slots;
+    shape.mail = layout.mailbox_bytes;
     // An odd number of chunks puts neighbouring sequences in different banks.
-    link.mail_stride = (link.chunks * layout.parts | 1) * kChunkBytes;
-    layout.links.add(link);
-    layout.slots += link.chunks * link.gates;
-    layout.mailbox_bytes += layout.sequences * link.mail_stride;
+    shape.mail_stride = (shape.chunks * layout.parts | 1) * kChunkBytes;
+    layout.stages.add(shape);
+    layout.slots += shape.chunks * shape.gates;
+    layout.mailbox_bytes += layout.sequences * shape.mail_stride;
     widest = greater(widest, greater(product.block, product.depth));
   }
   layout.blocks = ceil_div(widest, layout.units);
   layout.register_slots =
-      lesser(layout.links[0].chunks, build.register_chunks) * layout.links[0].gates;
+      lesser(layout.stages[0].chunks, build.register_chunks) * layout.stages[0].gates;
   if (plan.needs_whole_rows()) {
     layout.table_bytes = layout.sequences * layout.segments() * kMaxStatistics * 2 * sizeof(float);
   }
@@ -41,7 +42,7 @@ Layout lay_out(const Recurrence<float>& call, Build build, int tiles) {
 
 // A rough model, from trials of the same instructions on an H200. A step is mostly waiting.
 double step_microseconds(const Plan& plan, const Layout& layout) {
-  const int exchanges = layout.links.size + (plan.needs_whole_rows() ? 1 : 0);
+  const int exchanges = layout.stages.size + (plan.needs_whole_rows() ? 1 : 0);
   return exchanges * (layout.alone() ? 0.7 : 1.8) +
          layout.slots * (layout.operand == Format::kFloat32 ? 0.075 : 0.03) +
          (layout.slots - layout.register_slots) * 0.04;
@@ -49,7 +50,7 @@ double step_microseconds(const Plan& plan, const Layout& layout) {
 
 // Each thread writes one word of the slots, of the vectors, or of the zeroed rest.
 struct Pack {
-  Walk<float> walk;
+  Loop<float> loop;
   Build build;
   Layout layout;
   int64_t slot_words, vector_words;
@@ -75,17 +76,17 @@ struct Pack {
     const int tile = digit(index, layout.tiles), part = digit(index, layout.parts);
     const int fragment = digit(index, 2), slot = digit(index, layout.slots);
     const int block = digit(index, layout.blocks), direction = index;
-    int stage = layout.links.size - 1;
-    while (slot < layout.links[stage].first_slot) --stage;
-    const Link& link = layout.links[stage];
-    int chunk = slot - link.first_slot;
-    const int gate = digit(chunk, link.gates),
+    int stage = layout.stages.size - 1;
+    while (slot < layout.stages[stage].first_slot) --stage;
+    const StageLayout& shape = layout.stages[stage];
+    int chunk = slot - shape.first_slot;
+    const int gate = digit(chunk, shape.gates),
               unit = block * layout.units + tile * kTile + 8 * lower + g;
-    if (unit >= link.rows) return 0;
+    if (unit >= shape.rows) return 0;
 
-    const Matrix stored = walk.weight(direction, walk.call.plan.stages[stage]);
+    const Matrix stored = loop.weight(direction, loop.call.plan.stages[stage]);
     const Matrix weight = build.backward ? stored.transposed() : stored;
-    const int64_t row = (gate * link.rows + unit) * weight.row_stride;
+    const int64_t row = (gate * shape.rows + unit) * weight.row_stride;
     const int per_word = 4 / bytes_of(layout.operand);
     const int first =
         (((chunk * layout.parts + part) * 4 + q) * 4 + 2 * fragment + word) * per_word;
@@ -103,10 +104,10 @@ struct Pack {
     const int block = digit(slot, build.vector_gates);
     const int unit = digit(index, layout.blocks * layout.units), direction = index;
     if (slot >= kMaxSlots) return 0;
-    const VectorShape shape = walk.call.plan.vectors[slot];
+    const VectorShape shape = loop.call.plan.vectors[slot];
     if (block >= shape.blocks || unit >= shape.block) return 0;
-    return __float_as_uint(load_as<float>(walk.call.weights[direction][slot],
-                                          block * shape.block + unit, walk.call.precision.stored));
+    return __float_as_uint(load_as<float>(loop.call.weights[direction][slot],
+                                          block * shape.block + unit, loop.call.precision.stored));
   }
 };
 
@@ -130,9 +131,9 @@ std::optional<Choice> choose_layout(const Recurrence<float>& call, Build build,
   return best;
 }
 
-runtime::Buffer<char> pack(const Walk<float>& walk, Build build, const Layout& layout,
+runtime::Buffer<char> pack(const Loop<float>& loop, Build build, const Layout& layout,
                            Packed& packed) {
-  const int64_t blocks = walk.call.directions * layout.blocks;
+  const int64_t blocks = loop.call.directions * layout.blocks;
   const int64_t slot_bytes = blocks * layout.slots * kSlotBytes;
   const int64_t vector_bytes = blocks * layout.units * build.vector_stride * sizeof(float);
   const int64_t post_bytes =
@@ -143,7 +144,7 @@ runtime::Buffer<char> pack(const Walk<float>& walk, Build build, const Layout& l
             reinterpret_cast<const float*>(memory.data() + slot_bytes),
             memory.data() + slot_bytes + vector_bytes};
   each_cell(1, bytes / 4,
-            Pack{walk, build, layout, slot_bytes / 4, vector_bytes / 4,
+            Pack{loop, build, layout, slot_bytes / 4, vector_bytes / 4,
                  reinterpret_cast<unsigned*>(memory.data())});
   return memory;
 }

@@ -17,7 +17,7 @@ TE_DEVICE int64_t last_start(const int64_t* starts, int64_t count, int64_t row) 
   return low;
 }
 
-TE_DEVICE Place locate(const Batch& batch, int64_t row) {
+TE_DEVICE Position locate(const Batch& batch, int64_t row) {
   if (batch.offsets) {
     const int64_t b = last_start(batch.offsets, batch.size, row);
     return {b, row - batch.offsets[b]};
@@ -57,13 +57,13 @@ int64_t longest_length(const Batch& batch) {
   return read_back(result);
 }
 
-runtime::Buffer<Place> locate_rows(const Batch& batch) {
-  const runtime::Buffer<Place> table(batch.rows);
-  Place* places = table.data();
+runtime::Buffer<Position> locate_rows(const Batch& batch) {
+  const runtime::Buffer<Position> table(batch.rows);
+  Position* positions = table.data();
   each_cell(1, batch.rows, [=] __device__(int64_t, int64_t row) {
-    const Place at = locate(batch, row);
+    const Position at = locate(batch, row);
     const bool live = at.b < batch.size && at.t >= 0 && at.t < safe_length(batch, at.b);
-    places[row] = live ? at : Place{-1, 0};
+    positions[row] = live ? at : Position{-1, 0};
   });
   return table;
 }

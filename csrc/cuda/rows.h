@@ -28,12 +28,12 @@ TE_INLINE Steps<T> as_steps(const Batch& batch, T* data, int64_t width) {
   return {data, width, batch.size * width};
 }
 
-struct Place {
+struct Position {
   int64_t b, t;
   TE_INLINE bool live() const { return b >= 0; }
 };
 
 // Which step of which sequence each row holds.
-runtime::Buffer<Place> locate_rows(const Batch& batch);
+runtime::Buffer<Position> locate_rows(const Batch& batch);
 
 }  // namespace torch_ext::cuda

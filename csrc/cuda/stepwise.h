@@ -8,40 +8,43 @@
 
 namespace torch_ext::cuda {
 
-// Takes the last link's result in, runs the cell, and sets the next link's operand out.
+// Takes the last GEMM's result in, runs the cell, and sets the next GEMM's operand out.
 template <class Pass, class T = typename Pass::Scalar>
-struct Tick {
+struct PointwiseKernel {
   Pass pass;
   Matrix work, sources, results;  // each has a row for every direction and sequence
   const int64_t* ranks;           // the sequences' order in those, or null for their own
-  int64_t visit;
+  int64_t step;
   int index;
 
   TE_DEVICE void operator()() const {
-    const Team team(pass.call.batch, 1);
-    if (visit > team.length) return;
-    const int64_t place = team.direction * pass.call.batch.size + (ranks ? ranks[team.b] : team.b);
-    T* row = static_cast<T*>(Operand::row(work, place));
-    if (pass.has(team, index ? visit : visit - 1)) {
-      const Link link = pass.link(team.direction, (index ? index : pass.links()) - 1);
-      const T* sums = static_cast<T*>(Operand::row(results, place));
-      team.each(link.matrix.columns, [&](int i) { pass.deliver(team, link, row, i, sums[i]); });
+    const SequenceThreads threads(pass.call.batch, 1);
+    if (step > threads.length) return;
+    const int64_t own =
+        threads.direction * pass.call.batch.size + (ranks ? ranks[threads.b] : threads.b);
+    T* row = static_cast<T*>(Operand::row(work, own));
+    if (pass.has(threads, index ? step : step - 1)) {
+      const Gemm gemm = pass.gemm(threads.direction, (index ? index : pass.stages()) - 1);
+      const T* sums = static_cast<T*>(Operand::row(results, own));
+      threads.each(gemm.matrix.columns,
+                   [&](int i) { pass.deliver(threads, gemm, row, i, sums[i]); });
     }
     __syncthreads();
-    pass.tick(team, row, visit, index);
+    pass.pointwise(threads, row, step, index);
     __syncthreads();
-    if (!pass.has(team, visit)) return;
-    const Link link = pass.link(team.direction, index);
-    team.each(link.matrix.rows, [&](int k) {
-      store_as(Operand::row(sources, place), k, sources.format, pass.source(team, link, row, k));
+    if (!pass.has(threads, step)) return;
+    const Gemm gemm = pass.gemm(threads.direction, index);
+    threads.each(gemm.matrix.rows, [&](int k) {
+      store_as(Operand::row(sources, own), k, sources.format, pass.source(threads, gemm, row, k));
     });
   }
 };
 
-// One link's GEMM in one direction, prepared again only when fewer sequences are left.
-class LinkProduct {
+// One stage's GEMM in one direction, prepared again only when fewer sequences are left.
+class PreparedGemm {
  public:
-  LinkProduct(const Matrix& matrix, const Matrix& sources, const Matrix& results, int64_t first_row)
+  PreparedGemm(const Matrix& matrix, const Matrix& sources, const Matrix& results,
+               int64_t first_row)
       : transposed_(matrix.column_stride != 1),
         weight_(converted(transposed_ ? matrix.transposed() : matrix, sources.format)),
         sources_(sources),
@@ -86,19 +89,19 @@ void run_stepwise(const Pass& pass) {
   const int directions = pass.call.directions;
   const int64_t rows = directions * batch.size;
   int64_t deepest = 0, widest = 0;
-  for (int index = 0; index < pass.links(); ++index) {
-    deepest = greater(deepest, pass.link(0, index).matrix.rows);
-    widest = greater(widest, pass.link(0, index).matrix.columns);
+  for (int index = 0; index < pass.stages(); ++index) {
+    deepest = greater(deepest, pass.gemm(0, index).matrix.rows);
+    widest = greater(widest, pass.gemm(0, index).matrix.columns);
   }
   const Operand work(kFormatOf<T>, rows, pass.work_width()), results(kFormatOf<T>, rows, widest);
   const Operand sources(gemm_precision(pass.call.precision).operand, rows, deepest);
   // The GEMMs may read idle rows.
   zero(static_cast<char*>(Operand::row(sources, 0)),
        rows * sources.row_stride * bytes_of(sources.format));
-  std::vector<LinkProduct> products;
-  for (int index = 0; index < pass.links(); ++index) {
+  std::vector<PreparedGemm> products;
+  for (int index = 0; index < pass.stages(); ++index) {
     for (int d = 0; d < directions; ++d) {
-      products.emplace_back(pass.link(d, index).matrix, sources, results, d * batch.size);
+      products.emplace_back(pass.gemm(d, index).matrix, sources, results, d * batch.size);
     }
   }
 
@@ -111,15 +114,15 @@ void run_stepwise(const Pass& pass) {
       sorted ? runtime::Buffer<int64_t>(0) : rank_by_length(batch);
   std::sort(lengths.rbegin(), lengths.rend());
 
-  Tick<Pass> tick{pass, work, sources, results, ranks.data()};
-  const int64_t last = pass.visits.end < batch.steps ? pass.visits.end : longest_length(batch);
+  PointwiseKernel<Pass> pointwise{pass, work, sources, results, ranks.data()};
+  const int64_t last = pass.steps.end < batch.steps ? pass.steps.end : longest_length(batch);
   int64_t live = batch.size;
-  for (tick.visit = pass.visits.begin;; ++tick.visit) {
-    while (!lengths.empty() && live > 0 && lengths[live - 1] <= tick.visit) --live;
-    for (tick.index = 0; tick.index < pass.links(); ++tick.index) {
-      launch(batch.size, directions, 0, tick);
-      if (tick.visit >= last) return;
-      for (int d = 0; d < directions; ++d) products[tick.index * directions + d].run(live);
+  for (pointwise.step = pass.steps.begin;; ++pointwise.step) {
+    while (!lengths.empty() && live > 0 && lengths[live - 1] <= pointwise.step) --live;
+    for (pointwise.index = 0; pointwise.index < pass.stages(); ++pointwise.index) {
+      launch(batch.size, directions, 0, pointwise);
+      if (pointwise.step >= last) return;
+      for (int d = 0; d < directions; ++d) products[pointwise.index * directions + d].run(live);
     }
   }
 }

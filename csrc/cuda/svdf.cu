@@ -70,10 +70,10 @@ void store_states(const Svdf<T>& call, const History<T>& history, T* final) {
 }
 
 template <class T>
-void filter_forward(const Svdf<T>& call, const Place* places, const T* taps,
+void filter_forward(const Svdf<T>& call, const Position* positions, const T* taps,
                     const History<T>& history, T* output) {
   each_cell(call.batch.rows, call.units, [=] __device__(int64_t row, int64_t unit) {
-    const Place at = places[row];
+    const Position at = positions[row];
     Sloped<T> result{};
     if (at.live()) {
       T sum = call.bias ? call.bias[unit] : T(0);
@@ -94,7 +94,7 @@ template <class T>
 struct Backward {
   Svdf<T> call;
   SvdfBackward<T> io;
-  const Place* places;
+  const Position* positions;
   const T* taps;
   T* d_sums;  // [rows, units]
 
@@ -118,7 +118,7 @@ struct Backward {
 template <class T>
 void sum_gradients(const Backward<T>& pass) {
   each_cell(pass.call.batch.rows, pass.call.units, [=] __device__(int64_t row, int64_t unit) {
-    const Place at = pass.places[row];
+    const Position at = pass.positions[row];
     const int64_t i = row * pass.call.units + unit;
     pass.d_sums[i] =
         at.live() && pass.io.d_output.data
@@ -131,7 +131,7 @@ template <class T>
 void filter_backward(const Backward<T>& pass, T* d_features) {
   const int64_t filters = pass.call.filters(), past = pass.call.past();
   each_cell(pass.call.batch.rows, filters, [=] __device__(int64_t row, int64_t f) {
-    const Place at = pass.places[row];
+    const Position at = pass.positions[row];
     d_features[row * filters + f] = at.live() ? pass.d_history(at.b, at.t + past, f) : T(0);
   });
   if (!pass.io.d_initial) return;
@@ -147,7 +147,7 @@ void tap_gradients(const Backward<T>& pass) {
   const History<T> history(pass.call, pass.call.saved);
   const runtime::Buffer<T> d_taps(memory * filters);
   const auto term = [=] __device__(int64_t row, int64_t column) -> T {
-    const Place at = pass.places[row];
+    const Position at = pass.positions[row];
     const int64_t m = column / filters, f = column % filters;
     if (!at.live() || m < pass.call.forgotten(at.b, at.t)) return 0;
     return pass.d_sums[row * pass.call.units + f / pass.call.rank] * history.at(at.b, at.t + m)[f];
@@ -178,10 +178,10 @@ template <class T>
 void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
   cuda::check_lengths(call.batch);
   const int64_t rows = call.batch.rows, filters = call.filters();
-  const runtime::Buffer<cuda::Place> places = cuda::locate_rows(call.batch);
+  const runtime::Buffer<cuda::Position> positions = cuda::locate_rows(call.batch);
   const runtime::Buffer<T> taps = cuda::transposed_taps(call);
   const runtime::Buffer<T> d_sums(rows * call.units), d_projected(rows * filters);
-  const cuda::Backward<T> pass{call, io, places.data(), taps.data(), d_sums.data()};
+  const cuda::Backward<T> pass{call, io, positions.data(), taps.data(), d_sums.data()};
   cuda::sum_gradients(pass);
   cuda::filter_backward(pass, d_projected.data());
 

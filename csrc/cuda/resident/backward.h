@@ -1,4 +1,4 @@
-// A thread's backward walk: forward's loop with the transposed weights, and the stages in reverse.
+// A thread's backward loop: forward's loop with the transposed weights, and the stages in reverse.
 #pragma once
 
 #include "cuda/resident/thread.h"
@@ -6,60 +6,61 @@
 namespace torch_ext::cuda::resident {
 
 template <class Cell, bool kPlain>
-class Backward : public Thread<Cell, BackwardWalk<float>, kPlain> {
-  using Base = Thread<Cell, BackwardWalk<float>, kPlain>;
+class Backward : public Thread<Cell, BackwardLoop<float>, kPlain> {
+  using Base = Thread<Cell, BackwardLoop<float>, kPlain>;
   using Base::call;
   using Base::layout;
   using Base::length;
+  using Base::loop;
   using Base::plan;
   using Base::unit;
-  using Base::walk;
 
  public:
-  TE_DEVICE explicit Backward(const Arguments<Cell, BackwardWalk<float>>& arguments)
+  TE_DEVICE explicit Backward(const Arguments<Cell, BackwardLoop<float>>& arguments)
       : Base{arguments} {}
 
   TE_DEVICE void run(int64_t job) {
-    const Walker own = this->walker_of(job);
+    const Sequence own = this->sequence_of(job);
     const int end = this->start(own);
     if (length >= 0) {
       this->each_state([&](auto part) {
-        unit.states[part] = walk.load_state(walk.io.d_final, own, part, unit.index);
+        unit.states[part] = loop.load_state(loop.io.d_final, own, part, unit.index);
       });
     }
     fetch(0, unit.values);
     if (kPlain) fetch(1, upcoming_);
-    for (int visit = 0; visit < end; ++visit) {
-      unit.live = visit < length;
+    for (int step = 0; step < end; ++step) {
+      unit.live = step < length;
       unit.exchange.change_mailbox();
       unsigned cut = 0;
 #pragma unroll 1
       for (int stage = unit.plan.stages.size - 1; stage >= 0; --stage) {
         this->run_cell(stage);
         send(stage);
-        if (stage == 0) cut = end_step(visit);
+        if (stage == 0) cut = end_step(step);
         float result[1];
-        this->multiply(stage, visit, result);
+        this->multiply(stage, step, result);
         if (unit.live) deliver(stage, result[0] * this->dropout_at(stage));
       }
       if (!cut) continue;
       this->each_state([&](auto part) {
-        unit.states[part] = walk.divert(this->walker_of(job), part, unit.index, unit.states[part]);
+        unit.states[part] =
+            loop.divert(this->sequence_of(job), part, unit.index, unit.states[part]);
       });
     }
     if (length < 0) return;
     this->each_state([&](auto part) {
-      walk.store_state(walk.io.d_initial, this->walker_of(job), part, unit.index,
+      loop.store_state(loop.io.d_initial, this->sequence_of(job), part, unit.index,
                        unit.states[part]);
     });
   }
 
  private:
-  TE_DEVICE void fetch(int visit, StepValues<Cell>& values) const {
+  TE_DEVICE void fetch(int step, StepValues<Cell>& values) const {
     values = {};
-    if (visit >= length) return;
-    const int64_t step = this->step(visit);
-    const float* record = this->rows().record[step];
+    if (step >= length) return;
+    const int64_t index = this->index(step);
+    const float* record = this->rows().record[index];
     this->each_field(unit.plan.recorded, [&](auto field) {
       values.fields[field] = record[plan.offset[field] + unit.index];
     });
@@ -67,17 +68,17 @@ class Backward : public Thread<Cell, BackwardWalk<float>, kPlain> {
       unroll<kMaxScalars>([&](auto i) { values.scalars[i] = record[plan.scalars + i]; });
     }
     this->each_state([&](auto part) {
-      if (part >= unit.plan.outputs || !walk.io.d_outputs[part].data) return;
+      if (part >= unit.plan.outputs || !loop.io.d_outputs[part].data) return;
       values.d_outputs[part] =
-          load_bits(this->rows().states[part][step], unit.index, call.precision.stored);
+          load_bits(this->rows().states[part][index], unit.index, call.precision.stored);
     });
-    values.zoneout = this->zoneout_at(step);
+    values.zoneout = this->zoneout_at(index);
   }
 
   TE_DEVICE void send(int stage) {
     const int first = plan.stages[stage].target - unit.index;
     if (unit.live) {
-      unit.exchange.send(layout.links[stage], unit.row, [&](auto put) {
+      unit.exchange.send(layout.stages[stage], unit.row, [&](auto put) {
         this->template each_field<Cell::kHidden>(this->targets(stage), [&](auto field) {
           put(plan.offset[field] - first, unit.d(field));
         });
@@ -88,17 +89,17 @@ class Backward : public Thread<Cell, BackwardWalk<float>, kPlain> {
 
   // Puts the gradients away and reads ahead, while the group waits. Returns whether a cut follows.
   // Only a plain cell has the registers to read two steps ahead.
-  TE_DEVICE unsigned end_step(int visit) {
+  TE_DEVICE unsigned end_step(int step) {
     unsigned cut = 0;
     if (unit.live) {
-      float* row = this->rows().gradient[this->step(visit)] + unit.index;
+      float* row = this->rows().gradient[this->index(step)] + unit.index;
       this->each_field(unit.plan.differentiated,
                        [&](auto field) { row[plan.offset[field]] = unit.d(field); });
-      cut = this->cut_before(visit);
+      cut = this->cut_before(step);
     }
     unroll<kAllFields<Cell>>([&](auto field) { unit.set_d(field, 0); });  // frees the registers
     if (kPlain) unit.values = upcoming_;
-    kPlain ? fetch(visit + 2, upcoming_) : fetch(visit + 1, unit.values);
+    kPlain ? fetch(step + 2, upcoming_) : fetch(step + 1, unit.values);
     return cut;
   }
 

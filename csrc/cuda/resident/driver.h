@@ -1,4 +1,4 @@
-// The driver for tensor cores: one launch walks the whole sequence in both directions, with the
+// The driver for tensor cores: one launch runs the whole sequence in both directions, with the
 // recurrent weights in registers and shared memory, and each unit's fields in a thread's registers.
 #pragma once
 
@@ -8,26 +8,26 @@
 
 namespace torch_ext::cuda::resident {
 
-template <class Cell, class Walk, bool kPlain>
-struct Kernel : Arguments<Cell, Walk> {
+template <class Cell, class Loop, bool kPlain>
+struct Kernel : Arguments<Cell, Loop> {
   TE_DEVICE void operator()() const {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
-    std::conditional_t<Walk::kBackward, Backward<Cell, kPlain>, Forward<Cell, kPlain>> self(*this);
-    const int64_t jobs = this->walk.call.directions * this->layout.jobs_per_direction;
+    std::conditional_t<Loop::kBackward, Backward<Cell, kPlain>, Forward<Cell, kPlain>> self(*this);
+    const int64_t jobs = this->loop.call.directions * this->layout.jobs_per_direction;
     for (int64_t job = blockIdx.y; job < jobs; job += gridDim.y) self.run(job);
     self.finish();
 #endif
   }
 };
 
-template <class Cell, class Walk>
+template <class Cell, class Loop>
 class Driver {
  public:
-  Driver(const Walk& walk, const Cell* cells) : arguments_{walk, {cells[0], cells[1]}} {
+  Driver(const Loop& loop, const Cell* cells) : arguments_{loop, {cells[0], cells[1]}} {
     with_kernel([&](auto* kernel, Build build) {
       using Own = std::remove_pointer_t<decltype(kernel)>;
       if (has_tensor_cores() && built_for_tensor_cores<Own>()) {
-        choice_ = choose_layout(walk.call, build, capacity<Own>);
+        choice_ = choose_layout(loop.call, build, capacity<Own>);
       }
     });
   }
@@ -36,10 +36,10 @@ class Driver {
   double step_microseconds() const { return choice_->microseconds; }
 
   void run() {
-    if (arguments_.walk.call.batch.size == 0) return;
+    if (arguments_.loop.call.batch.size == 0) return;
     const Layout& layout = arguments_.layout = choice_->layout;
     with_kernel([&](auto* kernel, Build build) {
-      const runtime::Buffer<char> memory = pack(arguments_.walk, build, layout, arguments_.packed);
+      const runtime::Buffer<char> memory = pack(arguments_.loop, build, layout, arguments_.packed);
       const std::remove_pointer_t<decltype(kernel)> own{arguments_};
       if (layout.alone()) return launch(1, layout.groups, layout.shared_bytes, own);
       launch_together(layout.blocks, layout.groups, layout.shared_bytes, own);
@@ -48,7 +48,7 @@ class Driver {
 
  private:
   bool is_plain() const {
-    const Recurrence<float>& call = arguments_.walk.call;
+    const Recurrence<float>& call = arguments_.loop.call;
     return are_plain(arguments_.cells, call.directions) && call.plan.outputs <= 1 &&
            !call.plan.zones_out && !call.dropout;
   }
@@ -57,13 +57,13 @@ class Driver {
   void with_kernel(const Body& body) const {
     const auto with = [&](auto plain) {
       constexpr bool kPlain = decltype(plain)::value;
-      body(static_cast<Kernel<Cell, Walk, kPlain>*>(nullptr),
-           kBuild<Cell, Walk::kBackward, kPlain>);
+      body(static_cast<Kernel<Cell, Loop, kPlain>*>(nullptr),
+           kBuild<Cell, Loop::kBackward, kPlain>);
     };
     is_plain() ? with(std::true_type{}) : with(std::false_type{});
   }
 
-  Arguments<Cell, Walk> arguments_;
+  Arguments<Cell, Loop> arguments_;
   std::optional<Choice> choice_;
 };
 

@@ -1,4 +1,4 @@
-// How the threads of a group hand each other a link's operand, and a row's statistics.
+// How the threads of a group hand each other a stage's operand, and a row's statistics.
 //
 // All threads write, call arrive() and wait(), and then read. Two copies of everything are used in
 // turn. That suffices: whoever writes the first again has waited for all to finish reading it.
@@ -47,19 +47,19 @@ class Exchange {
   // Once per step.
   TE_DEVICE void change_mailbox() { flags_ ^= kSecondMailbox; }
 
-  // Where a sequence's operand for a link starts.
-  TE_DEVICE int mail(const Link& link, int row) const {
-    return (flags_ & kSecondMailbox ? layout_.mailbox_bytes : 0) + link.mail +
-           row * link.mail_stride;
+  // Where a sequence's operand for a stage starts.
+  TE_DEVICE int mail(const StageLayout& shape, int row) const {
+    return (flags_ & kSecondMailbox ? layout_.mailbox_bytes : 0) + shape.mail +
+           row * shape.mail_stride;
   }
 
   // values(put) calls put(k, x) for each element of the operand that this thread has.
   template <class Values>
-  TE_DEVICE void send(const Link& link, int row, const Values& values) const {
+  TE_DEVICE void send(const StageLayout& shape, int row, const Values& values) const {
     const auto to = [&](auto alone) {
       const auto as = [&](auto word, Format format) {
         using Word = decltype(word);
-        Word* words = reinterpret_cast<Word*>(post<decltype(alone)::value>() + mail(link, row));
+        Word* words = reinterpret_cast<Word*>(post<decltype(alone)::value>() + mail(shape, row));
         values([&](int k, float x) {
           write<decltype(alone)::value>(words + k, Word(operand_bits(x, format)));
         });

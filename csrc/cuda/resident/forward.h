@@ -1,4 +1,4 @@
-// A thread's forward walk. A step is bound by latency, so it reads from memory a step ahead, and
+// A thread's forward loop. A step is bound by latency, so it reads from memory a step ahead, and
 // writes while the group waits for the next operand.
 #pragma once
 
@@ -7,66 +7,67 @@
 namespace torch_ext::cuda::resident {
 
 template <class Cell, bool kPlain>
-class Forward : public Thread<Cell, ForwardWalk<float>, kPlain> {
-  using Base = Thread<Cell, ForwardWalk<float>, kPlain>;
+class Forward : public Thread<Cell, ForwardLoop<float>, kPlain> {
+  using Base = Thread<Cell, ForwardLoop<float>, kPlain>;
   using Base::call;
   using Base::layout;
   using Base::length;
+  using Base::loop;
   using Base::plan;
   using Base::unit;
-  using Base::walk;
 
  public:
-  TE_DEVICE explicit Forward(const Arguments<Cell, ForwardWalk<float>>& arguments)
+  TE_DEVICE explicit Forward(const Arguments<Cell, ForwardLoop<float>>& arguments)
       : Base{arguments} {}
 
   TE_DEVICE void run(int64_t job) {
-    const Walker own = this->walker_of(job);
-    const int end = this->start(own), begin = walk.visits.begin;
+    const Sequence own = this->sequence_of(job);
+    const int end = this->start(own), begin = loop.steps.begin;
     if (length >= begin) {
       this->each_state(
-          [&](auto part) { unit.states[part] = walk.first_state(own, part, unit.index); });
+          [&](auto part) { unit.states[part] = loop.first_state(own, part, unit.index); });
     }
     fetch(begin);
-    for (int visit = begin; visit < end; ++visit) {
-      unit.live = visit < length;
+    for (int step = begin; step < end; ++step) {
+      unit.live = step < length;
       float incoming[Cell::kStates];
       unroll<Cell::kStates>([&](auto part) { incoming[part] = unit.states[part]; });
       if (cut_) {
         this->each_state([&](auto part) {
-          incoming[part] = walk.load_state(walk.io.restart, this->walker_of(job), part, unit.index);
+          incoming[part] =
+              loop.load_state(loop.io.restart, this->sequence_of(job), part, unit.index);
         });
       }
       unit.exchange.change_mailbox();
       send(0, incoming[0]);
-      put_away(visit - 1);
+      put_away(step - 1);
       begin_step(incoming);
-      fetch(visit + 1);
+      fetch(step + 1);
 #pragma unroll 1
       for (int stage = 0; stage < unit.plan.stages.size; ++stage) {
         if (stage > 0) send(stage, source(stage));
-        add_product(stage, visit);
+        add_product(stage, step);
         this->run_cell(stage);
       }
     }
     put_away(end - 1);
     if (length < begin) return;
     this->each_state([&](auto part) {
-      walk.hand_out(this->walker_of(job), part, unit.index, unit.states[part]);
+      loop.hand_out(this->sequence_of(job), part, unit.index, unit.states[part]);
     });
   }
 
  private:
-  TE_DEVICE void fetch(int visit) {
+  TE_DEVICE void fetch(int step) {
     cut_ = 0;
-    if (visit >= length) return;
-    const int64_t step = this->step(visit);
+    if (step >= length) return;
+    const int64_t index = this->index(step);
     const float* row =
-        this->rows().sums[walk.carried ? visit - walk.visits.begin : step] + unit.index;
+        this->rows().sums[loop.carried ? step - loop.steps.begin : index] + unit.index;
     this->template each_field<Cell::kGates>(
         unit.plan.sums, [&](auto field) { sums_[field] = row[plan.offset[field]]; });
-    zoneout_ = this->zoneout_at(step);
-    cut_ = this->cut_before(visit);
+    zoneout_ = this->zoneout_at(index);
+    cut_ = this->cut_before(step);
   }
 
   TE_DEVICE void begin_step(const float (&incoming)[Cell::kStates]) {
@@ -88,16 +89,16 @@ class Forward : public Thread<Cell, ForwardWalk<float>, kPlain> {
 
   TE_DEVICE void send(int stage, float x) {
     if (unit.live && unit.index < plan.stages[stage].depth) {
-      unit.exchange.send(layout.links[stage], unit.row,
+      unit.exchange.send(layout.stages[stage], unit.row,
                          [&](auto put) { put(unit.index, x * this->dropout_at(stage)); });
     }
     unit.exchange.arrive();
   }
 
   // The targets take the results in order.
-  TE_DEVICE void add_product(int stage, int visit) {
+  TE_DEVICE void add_product(int stage, int step) {
     float results[Cell::kGates];
-    this->multiply(stage, visit, results);
+    this->multiply(stage, step, results);
     const FieldSet targets = this->targets(stage);
     unroll<Cell::kHidden>([&](auto field) {
       if (!contains(targets, field)) return;
@@ -106,16 +107,16 @@ class Forward : public Thread<Cell, ForwardWalk<float>, kPlain> {
     });
   }
 
-  TE_DEVICE void put_away(int visit) const {
-    if (visit < walk.visits.begin || visit >= length) return;
-    const int64_t step = this->step(visit);
+  TE_DEVICE void put_away(int step) const {
+    if (step < loop.steps.begin || step >= length) return;
+    const int64_t index = this->index(step);
     this->each_state([&](auto part) {
-      if (part >= unit.plan.outputs || !walk.io.outputs[part].data) return;
-      store_as(this->rows().states[part][step], unit.index, call.precision.stored,
+      if (part >= unit.plan.outputs || !loop.io.outputs[part].data) return;
+      store_as(this->rows().states[part][index], unit.index, call.precision.stored,
                unit.states[part]);
     });
     if (!call.saved) return;
-    float* record = this->rows().record[step];
+    float* record = this->rows().record[index];
     this->each_field(unit.plan.recorded,
                      [&](auto field) { record[plan.offset[field] + unit.index] = unit[field]; });
     if (unit.plan.has_scalars && unit.index == 0) {

@@ -1,9 +1,9 @@
 // How the resident driver spreads a call over the device. None of this depends on the cell's type.
 //
-// A *job* is a few sequences in one direction. A *group* of blocks walks one job after another.
+// A *job* is a few sequences in one direction. A *group* of blocks runs one job after another.
 // Each block owns some units of every field, and each of its threads one unit of one sequence.
 //
-// In a stage's product, its *link*, the weights are the 16-row operand of `mma` and the sequences
+// In a stage's product, the weights are the 16-row operand of `mma` and the sequences
 // the other. A warp has a tile of 16 units and a part of the depth. It takes that part in *chunks*
 // of 64 bytes, of which a lane has 16 adjacent ones: any order of depth serves, if both operands
 // share it. A *slot* is a chunk of one gate's tile, 32 bytes in every thread: the fragments
@@ -20,7 +20,7 @@ constexpr int kTile = 16, kColumns = 8, kChunkBytes = 64, kWarps = kThreads / kW
 constexpr int kSlotBytes = 2 * sizeof(uint4) * kThreads;
 constexpr int kMaxStatistics = 8;  // of one exchange, each a mean and a sum of squares
 
-struct Link {
+struct StageLayout {
   int rows;    // units that have a result
   int gates;   // results for each of them: the stage's targets forward, and one backward
   int chunks;  // of each warp
@@ -41,7 +41,7 @@ TE_INLINE int partial_stride(int units, int gates) { return units + (gates > 1 ?
 // What the kernel's code is fixed on.
 struct Build {
   bool backward;
-  int gates;            // the most results that a link has for a unit
+  int gates;            // the most results that a stage has for a unit
   int register_chunks;  // of the first stage; the other slots lie in shared memory
   int vector_gates;     // a unit's element of block k of vector s is at s * vector_gates + k,
   int vector_stride;    // in a row of this many
@@ -53,7 +53,7 @@ struct Layout {
   int units, parts, sequences;
   int blocks, groups;
   int64_t jobs_per_direction;
-  FixedList<Link, kMaxProducts> links;  // by stage
+  FixedList<StageLayout, kMaxProducts> stages;  // by stage
   int slots, register_slots;
 
   // A group has two mailboxes, used in turn, and two tables of statistics. They lie in shared
@@ -86,7 +86,7 @@ struct Packed {
 constexpr int kCounterBytes = 128;
 
 // `packed` points into the result.
-runtime::Buffer<char> pack(const Walk<float>& walk, Build build, const Layout& layout,
+runtime::Buffer<char> pack(const Loop<float>& loop, Build build, const Layout& layout,
                            Packed& packed);
 
 // The bits of an operand. The tensor cores would cut TF32 short, so it is rounded here.

@@ -1,4 +1,4 @@
-// What a thread's forward and backward walks share.
+// What a thread's forward and backward loops share.
 #pragma once
 
 #include "cuda/resident/unit.h"
@@ -12,23 +12,23 @@ constexpr Build kBuild{kBackward, kBackward ? 1 : Cell::kGates,
                        (kPlain ? 16 : 12) / (kBackward ? 1 : Cell::kGates), Cell::kGates,
                        kVectorStride<Cell>};
 
-template <class Cell, class Walk>
+template <class Cell, class Loop>
 struct Arguments {
-  Walk walk;
+  Loop loop;
   Cell cells[2];
   Layout layout;
   Packed packed;
   unsigned zero;
 };
 
-template <class Cell, class Walk, bool kPlain>
+template <class Cell, class Loop, bool kPlain>
 struct Thread {
-  static constexpr int kGates = kBuild<Cell, Walk::kBackward, kPlain>.gates;
-  static constexpr int kChunks = kBuild<Cell, Walk::kBackward, kPlain>.register_chunks;
+  static constexpr int kGates = kBuild<Cell, Loop::kBackward, kPlain>.gates;
+  static constexpr int kChunks = kBuild<Cell, Loop::kBackward, kPlain>.register_chunks;
 
-  const Arguments<Cell, Walk>& arguments;
-  const Walk& walk = arguments.walk;
-  const Recurrence<float>& call = walk.call;
+  const Arguments<Cell, Loop>& arguments;
+  const Loop& loop = arguments.loop;
+  const Recurrence<float>& call = loop.call;
   const Plan& plan = call.plan;
   const Layout& layout = arguments.layout;
   Weights<kGates, kChunks> weights{layout};
@@ -38,26 +38,26 @@ struct Thread {
       int(threadIdx.x) / layout.units, int(blockIdx.x) * layout.units + local_unit()};
   int direction = kNone;
   int length = 0;              // of this thread's sequence, or where the launch ends
-  int origin = 0, stride = 0;  // time = origin + stride * visit
+  int origin = 0, stride = 0;  // time = origin + stride * step
   float dropout = 1;
 
-  TE_DEVICE Walker walker_of(int64_t job) const {
+  TE_DEVICE Sequence sequence_of(int64_t job) const {
     const int way = job >= layout.jobs_per_direction;
     const int64_t b = (job - way * layout.jobs_per_direction) * layout.sequences + unit.row;
-    return walker(call.batch, way, unit.row < layout.sequences ? b : call.batch.size);
+    return sequence_at(call.batch, way, unit.row < layout.sequences ? b : call.batch.size);
   }
 
-  // Takes up a job. Returns the visit at which all its sequences have ended, or the launch does.
-  TE_DEVICE int start(const Walker& own) {
+  // Takes up a job. Returns the step at which all its sequences have ended, or the launch does.
+  TE_DEVICE int start(const Sequence& own) {
     __syncthreads();  // the last job may still read shared memory; reduce() has the barrier after
     if (own.direction != direction) load_weights(own.direction);
     direction = own.direction;
-    length = lesser(own.length, walk.visits.end);
-    origin = walk.time(own, 0);
-    stride = walk.time(own, 1) - origin;
-    if (walk.has(own, walk.visits.begin)) {
-      if (local_unit() == 0) locate(walk, own, rows());
-      if (unit.plan.drops && owns(Cell::kHidden)) dropout = walk.dropout(own, unit.index);
+    length = lesser(own.length, loop.steps.end);
+    origin = loop.time(own, 0);
+    stride = loop.time(own, 1) - origin;
+    if (loop.has(own, loop.steps.begin)) {
+      if (local_unit() == 0) locate(loop, own, rows());
+      if (unit.plan.drops && owns(Cell::kHidden)) dropout = loop.dropout(own, unit.index);
     }
     return reduce(int64_t(length), kThreads, Greater{});
   }
@@ -66,19 +66,19 @@ struct Thread {
     return reinterpret_cast<Rows*>(shared_memory<char>() + layout.rows)[unit.row];
   }
 
-  TE_DEVICE int64_t step(int visit) const {
-    const int t = origin + stride * visit;
+  TE_DEVICE int64_t index(int step) const {
+    const int t = origin + stride * step;
     return call.batch.step_offsets ? call.batch.step_offsets[t] : t;
   }
 
-  // Recurrence::cut_before, for a visit that the sequence has. As a bool it would be tested at
+  // Recurrence::cut_before, for a step that the sequence has. As a bool it would be tested at
   // once, which waits for the load.
-  TE_DEVICE unsigned cut_before(int visit) const {
+  TE_DEVICE unsigned cut_before(int step) const {
     if (!call.reset.data) return 0;
-    if (!call.reversed(direction)) return *rows().reset[step(visit)];
+    if (!call.reversed(direction)) return *rows().reset[index(step)];
     // The flag is that of the next time, which the last one lacks.
-    const int next = visit + stride;
-    return next >= 0 && next < length ? *rows().reset[step(next)] : 0;
+    const int next = step + stride;
+    return next >= 0 && next < length ? *rows().reset[index(next)] : 0;
   }
 
   TE_DEVICE void finish() const { unit.exchange.finish(); }
@@ -114,20 +114,20 @@ struct Thread {
     return unit.plan.drops && plan.stages[stage].recurrent ? dropout : 1;
   }
 
-  TE_DEVICE unsigned zoneout_at(int64_t step) const {
+  TE_DEVICE unsigned zoneout_at(int64_t index) const {
     if (!unit.plan.zones_out || !call.zoneout.data || unit.index >= plan.widest_state) return 0;
-    return rows().zoneout[step][unit.index];
+    return rows().zoneout[index][unit.index];
   }
 
-  TE_DEVICE void multiply(int stage, int visit, float (&sums)[kGates]) {
+  TE_DEVICE void multiply(int stage, int step, float (&sums)[kGates]) {
     unit.exchange.wait();
-    weights.multiply(stage, unit.exchange, unsigned(visit) & arguments.zero, unit.row, local_unit(),
+    weights.multiply(stage, unit.exchange, unsigned(step) & arguments.zero, unit.row, local_unit(),
                      sums);
   }
 
   TE_DEVICE void run_cell(int stage) {
     const auto run = [&](const Cell& cell) {
-      if constexpr (Walk::kBackward) {
+      if constexpr (Loop::kBackward) {
         step_backward(cell, stage, unit);
       } else {
         step_forward(cell, stage, unit);

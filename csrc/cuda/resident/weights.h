@@ -5,7 +5,7 @@
 
 namespace torch_ext::cuda::resident {
 
-// No link has more than kGates results per unit. kChunks of the first stage's lie in registers.
+// No stage has more than kGates results per unit. kChunks of the first stage's lie in registers.
 template <int kGates, int kChunks>
 class Weights {
  public:
@@ -15,11 +15,11 @@ class Weights {
   TE_DEVICE void load(const Packed& packed, int direction) {
     const int64_t block = direction * layout_.blocks + blockIdx.x;
     const uint4* slots = packed.slots + block * layout_.slots * 2 * kThreads + threadIdx.x;
-    const Link& link = layout_.links[0];
+    const StageLayout& shape = layout_.stages[0];
     unroll<kChunks * kGates * 2>([&](auto i) {
       const int k = i / 2 / kGates, gate = i / 2 % kGates;
-      held_[k][gate][i % 2] = k < link.chunks && gate < link.gates
-                                  ? slots[((k * link.gates + gate) * 2 + i % 2) * kThreads]
+      held_[k][gate][i % 2] = k < shape.chunks && gate < shape.gates
+                                  ? slots[((k * shape.gates + gate) * 2 + i % 2) * kThreads]
                                   : uint4{};
     });
     for (int i = 2 * layout_.register_slots; i < 2 * layout_.slots; ++i) {
@@ -27,8 +27,8 @@ class Weights {
     }
   }
 
-  // This thread's results of a stage's link, whose operand has arrived. `zero` is zero, but seems
-  // to the compiler to change from step to step.
+  // This thread's results of a stage's product, whose operand has arrived. `zero` is zero, but
+  // seems to the compiler to change from step to step.
   TE_DEVICE void multiply(int stage, const Exchange& exchange, unsigned zero, int row, int unit,
                           float (&sums)[kGates]) const {
     switch (layout_.operand) {
@@ -113,25 +113,25 @@ class Weights {
 
   template <Format kOperand>
   TE_DEVICE void partial_sums(int stage, const Exchange& exchange, unsigned zero) const {
-    const Link& link = layout_.links[stage];
+    const StageLayout& shape = layout_.stages[stage];
     const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, q = threadIdx.x % 4;
     const int tile = warp & (layout_.tiles - 1), part = warp * layout_.parts / kWarps;
     // Columns past the block's sequences repeat others, and chunks past the last repeat that one.
     const int start =
-        exchange.mail(link, g & (layout_.sequences - 1)) + part * kChunkBytes + 16 * q;
+        exchange.mail(shape, g & (layout_.sequences - 1)) + part * kChunkBytes + 16 * q;
     const auto chunk = [&](int k) {
-      return start + (k < link.chunks ? k : link.chunks - 1) * layout_.parts * kChunkBytes;
+      return start + (k < shape.chunks ? k : shape.chunks - 1) * layout_.parts * kChunkBytes;
     };
 
     Sums sums{};
     unroll<(kChunks + kAtOnce - 1) / kAtOnce>([&](auto batch) {
       constexpr int kFirst = decltype(batch)::value * kAtOnce;
       constexpr int kCount = kChunks - kFirst < kAtOnce ? kChunks - kFirst : kAtOnce;
-      if (stage > 0 || kFirst >= link.chunks) return;
+      if (stage > 0 || kFirst >= shape.chunks) return;
       uint4 x[kCount];
       exchange.read(x, [&](int i) { return chunk(kFirst + i); });
       unroll<kCount>([&](auto i) {
-        if (kFirst + i >= link.chunks) return;
+        if (kFirst + i >= shape.chunks) return;
         unroll<kGates>([&](auto gate) {
           const uint4(&slot)[2] = held_[kFirst + i][gate];
           add_slot<kOperand>(sums, kGates > 1 ? +gate : i % 2, slot[0], slot[1], x[i], zero);
@@ -139,13 +139,14 @@ class Weights {
       });
     });
 #pragma unroll 1
-    for (int first = stage > 0 ? 0 : kChunks; first < link.chunks; first += kSharedAtOnce) {
+    for (int first = stage > 0 ? 0 : kChunks; first < shape.chunks; first += kSharedAtOnce) {
       uint4 x[kSharedAtOnce];
       exchange.read(x, [&](int i) { return chunk(first + i); });
       unroll<kSharedAtOnce * kGates>([&](auto index) {
         const int i = index / kGates, gate = index % kGates;
-        if (first + i >= link.chunks || gate >= link.gates) return;
-        const int slot = link.first_slot + (first + i) * link.gates + gate - layout_.register_slots;
+        if (first + i >= shape.chunks || gate >= shape.gates) return;
+        const int slot =
+            shape.first_slot + (first + i) * shape.gates + gate - layout_.register_slots;
         const uint4* own = shared_slots() + 2 * slot * kThreads;
         add_slot<kOperand>(sums, kGates > 1 ? gate : i % 2, own[0], own[kThreads], x[i], zero);
       });

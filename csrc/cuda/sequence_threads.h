@@ -1,20 +1,21 @@
-// The threads that walk one sequence in one direction. A block holds one team or several.
+// The threads that run one sequence in one direction. A block holds one sequence or several.
 #pragma once
 
 #include "cuda/block.h"
-#include "cuda/walk.h"
+#include "cuda/loop.h"
 
 namespace torch_ext::cuda {
 
-struct Team : Walker {
-  int rank, size;  // this thread's place, and a multiple of the warp
+struct SequenceThreads : Sequence {
+  int rank, size;  // this thread's index, and a multiple of the warp
 
   // blockIdx.x is the tile of the batch and blockIdx.y the direction.
-  TE_DEVICE Team(const Batch& batch, int teams)
-      : Walker(walker(batch, blockIdx.y,
-                      int64_t(blockIdx.x) * teams + threadIdx.x / (kThreads / teams))),
-        rank(threadIdx.x % (kThreads / teams)),
-        size(kThreads / teams) {}
+  TE_DEVICE SequenceThreads(const Batch& batch, int sequences)
+      : Sequence(
+            sequence_at(batch, blockIdx.y,
+                        int64_t(blockIdx.x) * sequences + threadIdx.x / (kThreads / sequences))),
+        rank(threadIdx.x % (kThreads / sequences)),
+        size(kThreads / sequences) {}
 
   template <class Body>
   TE_DEVICE void each(int count, const Body& body) const {
@@ -38,28 +39,28 @@ struct At {
 };
 
 // The Lanes of cells/record.h. A unit always goes to the same thread, so only sums need barriers.
-// An idle team skips the work but still comes to those.
+// An idle sequence's threads skip the work but still come to those.
 template <class T>
-struct TeamLanes {
-  const Team& team;
+struct ThreadLanes {
+  const SequenceThreads& threads;
   bool live;
   Format stored;
 
   template <class Body>
   TE_DEVICE void each(int width, const Body& body) const {
-    team.each(live ? width : 0, [&](int unit) { body(At<T>{unit, stored}); });
+    threads.each(live ? width : 0, [&](int unit) { body(At<T>{unit, stored}); });
   }
 
   template <class Term>
   TE_DEVICE T sum(int width, const Term& term) const {
     T own = 0;
     each(width, [&](At<T> at) { own += term(at); });
-    return reduce(own, team.size);
+    return reduce(own, threads.size);
   }
 
   template <class Body>
   TE_DEVICE void once(const Body& body) const {
-    if (live && team.rank == 0) body();
+    if (live && threads.rank == 0) body();
   }
 };
 

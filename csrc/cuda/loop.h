@@ -1,5 +1,5 @@
-// Where a driver finds a sequence's data, whatever the cell. A walk counts a sequence's *visits*
-// from zero, in the order in which it takes the steps.
+// Where a driver finds a sequence's data, whatever the cell. `step` counts from zero in the order
+// in which a loop takes a sequence, and `t` is the time.
 #pragma once
 
 #include "core/recurrent.h"
@@ -8,32 +8,32 @@
 namespace torch_ext::cuda {
 
 // One sequence in one direction.
-struct Walker {
+struct Sequence {
   int direction;
   int64_t b;
   int64_t length;  // negative past the end of the batch
 };
 
-TE_DEVICE Walker walker(const Batch& batch, int direction, int64_t b) {
+TE_DEVICE Sequence sequence_at(const Batch& batch, int direction, int64_t b) {
   return {direction, b, b < batch.size ? safe_length(batch, b) : -1};
 }
 
 template <class T>
-struct Walk {
+struct Loop {
   using Scalar = T;
   Recurrence<T> call;
-  Range visits;  // that this launch makes
+  Range steps;  // that this launch makes
 
-  TE_DEVICE bool has(const Walker& own, int64_t visit) const {
-    return visit >= visits.begin && visit < own.length && visit < visits.end;
+  TE_DEVICE bool has(const Sequence& own, int64_t step) const {
+    return step >= steps.begin && step < own.length && step < steps.end;
   }
 
-  TE_DEVICE bool cut_before(const Walker& own, int64_t t) const {
+  TE_DEVICE bool cut_before(const Sequence& own, int64_t t) const {
     return call.cut_before(own.direction, own.b, t, own.length);
   }
 
   // What dropout multiplies a unit of h by.
-  TE_DEVICE T dropout(const Walker& own, int unit) const {
+  TE_DEVICE T dropout(const Sequence& own, int unit) const {
     return call.dropout_row(own.direction, own.b)[unit] ? call.dropout_scale : T(0);
   }
 
@@ -43,23 +43,23 @@ struct Walk {
             greater(1, product.depth)};
   }
 
-  // The number of step t's row in a [directions, batch.rows, ...] array.
-  TE_DEVICE int64_t row(const Walker& own, int64_t t) const {
+  // The number of time t's row in a [directions, batch.rows, ...] array.
+  TE_DEVICE int64_t row(const Sequence& own, int64_t t) const {
     return own.direction * call.batch.rows + call.batch.row(own.b, t);
   }
 
-  TE_DEVICE T* record(const Walker& own, int64_t t) const {
+  TE_DEVICE T* record(const Sequence& own, int64_t t) const {
     return call.saved + row(own, t) * call.plan.record_width;
   }
 
-  TE_DEVICE T load_state(const States<const void>& states, const Walker& own, int part,
+  TE_DEVICE T load_state(const States<const void>& states, const Sequence& own, int part,
                          int unit) const {
     if (!states.part[part]) return 0;
     return load_as<T>(states.part[part], call.state_index(part, own.direction, own.b) + unit,
                       call.precision.stored);
   }
 
-  TE_DEVICE void store_state(const States<void>& states, const Walker& own, int part, int unit,
+  TE_DEVICE void store_state(const States<void>& states, const Sequence& own, int part, int unit,
                              T value) const {
     if (!states.part[part]) return;
     store_as(states.part[part], call.state_index(part, own.direction, own.b) + unit,
@@ -67,41 +67,41 @@ struct Walk {
   }
 };
 
-// Long inference goes in windows of visits, so as not to hold the input's sums of every step.
+// Long inference goes in windows of steps, so as not to hold the input's sums of every step.
 template <class T>
-struct ForwardWalk : Walk<T> {
+struct ForwardLoop : Loop<T> {
   static constexpr bool kBackward = false;
-  using Walk<T>::call;
-  using Walk<T>::visits;
+  using Loop<T>::call;
+  using Loop<T>::steps;
 
   RecurrentForward io;
-  const T* sums;  // [directions, rows, sums_stride]; a window's rows are [visit][sequence]
+  const T* sums;  // [directions, rows, sums_stride]; a window's rows are [step][sequence]
   int64_t sums_stride;
   T* carried = nullptr;  // the states between windows, [directions, batch, plan.state_size]
 
-  TE_DEVICE int64_t time(const Walker& own, int64_t visit) const {
-    return call.reversed(own.direction) ? own.length - 1 - visit : visit;
+  TE_DEVICE int64_t time(const Sequence& own, int64_t step) const {
+    return call.reversed(own.direction) ? own.length - 1 - step : step;
   }
 
-  TE_DEVICE const T* sums_row(const Walker& own, int64_t visit) const {
-    if (!carried) return sums + this->row(own, time(own, visit)) * sums_stride;
-    const int64_t step = own.direction * visits.size() + visit - visits.begin;
-    return sums + (step * call.batch.size + own.b) * sums_stride;
+  TE_DEVICE const T* sums_row(const Sequence& own, int64_t step) const {
+    if (!carried) return sums + this->row(own, time(own, step)) * sums_stride;
+    const int64_t index = own.direction * steps.size() + step - steps.begin;
+    return sums + (index * call.batch.size + own.b) * sums_stride;
   }
 
-  // These two are for the walkers whose length reaches the launch's first visit.
-  TE_DEVICE T first_state(const Walker& own, int part, int unit) const {
-    return visits.begin > 0 ? carried_state(own, part, unit)
-                            : this->load_state(io.initial, own, part, unit);
+  // These two are for the sequences whose length reaches the launch's first step.
+  TE_DEVICE T first_state(const Sequence& own, int part, int unit) const {
+    return steps.begin > 0 ? carried_state(own, part, unit)
+                           : this->load_state(io.initial, own, part, unit);
   }
 
-  TE_DEVICE void hand_out(const Walker& own, int part, int unit, T state) const {
+  TE_DEVICE void hand_out(const Sequence& own, int part, int unit, T state) const {
     if (carried) carried_state(own, part, unit) = state;
     this->store_state(io.final, own, part, unit, state);
   }
 
  private:
-  TE_DEVICE T& carried_state(const Walker& own, int part, int unit) const {
+  TE_DEVICE T& carried_state(const Sequence& own, int part, int unit) const {
     const Plan& plan = call.plan;
     return carried[(own.direction * call.batch.size + own.b) * plan.state_size +
                    plan.states[part].start + unit];
@@ -109,23 +109,23 @@ struct ForwardWalk : Walk<T> {
 };
 
 template <class T>
-struct BackwardWalk : Walk<T> {
+struct BackwardLoop : Loop<T> {
   static constexpr bool kBackward = true;
-  using Walk<T>::call;
+  using Loop<T>::call;
 
   RecurrentBackward<T> io;
   T* gradients;  // [directions, batch.rows, plan.gradient_width]
 
-  TE_DEVICE int64_t time(const Walker& own, int64_t visit) const {
-    return call.reversed(own.direction) ? visit : own.length - 1 - visit;
+  TE_DEVICE int64_t time(const Sequence& own, int64_t step) const {
+    return call.reversed(own.direction) ? step : own.length - 1 - step;
   }
 
-  TE_DEVICE T* gradient(const Walker& own, int64_t t) const {
+  TE_DEVICE T* gradient(const Sequence& own, int64_t t) const {
     return gradients + this->row(own, t) * call.plan.gradient_width;
   }
 
   // At a cut, the gradient goes to the reset state and no further back. Returns what is left.
-  TE_DEVICE T divert(const Walker& own, int part, int unit, T carry) const {
+  TE_DEVICE T divert(const Sequence& own, int part, int unit, T carry) const {
     if (T* d_restart = io.d_restart.part[part]) {
       d_restart[call.state_index(part, own.direction, own.b) + unit] += carry;
     }
