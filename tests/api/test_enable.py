@@ -3,8 +3,12 @@
 import contextlib
 import io
 import itertools
+import os
 import random as python_random
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import torch_ext
 from torch_ext import _ops, disable, enable
@@ -169,7 +173,7 @@ def test_checkpointing(reentrant, calls):
 
 @every_kind
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-def test_autocast_gives_torchs_dtypes_or_its_error(kind, half, calls):
+def test_autocast_gives_torchs_dtypes(kind, half, calls):
     layer, x = make(kind, torch.float32, **({"num_layers": 2} if kind in KINDS else {}))
     inputs = [x, x.to(half)]
     if kind in KINDS:
@@ -185,12 +189,63 @@ def test_autocast_gives_torchs_dtypes_or_its_error(kind, half, calls):
 
         try:
             run()
-        except RuntimeError:
-            same_error(run)
+        except RuntimeError:  # oneDNN lacks this type on this processor
+            with enable(), torch.autocast("cpu", half), torch.set_grad_enabled(grad):
+                got = floats(layer(given))
             calls.clear()
+            want = floats(layer(given.float()))
+            assert_close(got, [each.to(half) for each in want], rtol=2**-4, atol=2**-4)
         else:
             # torch rounds after every op; sums of ten gradients then keep about five bits.
             agrees(run, calls, rtol=2**-4, atol=2**-4)
+
+
+def test_an_autocast_lstm_runs_where_torchs_own_cannot():
+    script = """
+import torch, torch_ext
+layer, x = torch.nn.LSTM(3, 4), torch.randn(5, 2, 3)
+with torch_ext.enable(), torch.autocast("cpu", torch.bfloat16):
+    output = layer(x)[0]
+output.sum().backward()
+torch.testing.assert_close(output, layer(x)[0].bfloat16(), rtol=0, atol=0.02)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True
+    )
+
+
+@each_op_form
+@pytest.mark.parametrize("error", [RuntimeError, ValueError, torch.OutOfMemoryError])
+def test_a_fault_of_ours_is_raised(kind, error, monkeypatch):
+    def fail(*args):
+        raise error("ours")
+
+    layer, x = make(kind)
+    for op in [*_ops.BY_NAME.values(), *(family._step for family in _FAMILIES)]:
+        monkeypatch.setattr(op, "run_forward", fail)
+    with enable(), pytest.raises(error, match="ours"):
+        layer(x)
+
+
+def test_what_torch_broadcasts_or_promotes_goes_to_torch(calls):
+    cell, x = make("LSTMCell")
+    (h, c), (w_ih, w_hh, b_ih, b_hh) = cell(x), cell.parameters()
+    for run in (
+        lambda: cell(x, (h, c.float())),
+        lambda: torch.lstm_cell(x, (h, c), w_ih, w_hh, b_ih[:1], b_hh),
+        lambda: torch.lstm_cell(x.to_sparse(), (h, c), w_ih, w_hh),
+    ):
+        agrees(run, calls, ours=False, rtol=0, atol=0)
+
+
+@each_op_form
+@pytest.mark.parametrize("settings", [(enable, disable), (disable, enable)])
+def test_a_checkpoint_recomputed_under_another_setting_raises(kind, settings):
+    layer, x = make(kind)
+    with settings[0]():
+        loss = loss_of(checkpoint(layer, x, use_reentrant=False))
+    with settings[1](), pytest.raises(CheckpointError):
+        loss.backward()
 
 
 def same_error(run):
@@ -391,9 +446,23 @@ def test_plain_calls_last_and_do_not_pile_up(is_on):
         disable(), enable(), enable()
     with disable():
         enable(), disable()
-    assert is_on() and len(torch_ext._switch._settings) <= 2
+    assert is_on() and len(torch_ext._switch._settings) <= 3
     disable()
     assert not is_on()
+
+
+def test_the_calls_of_other_threads_last_and_do_not_pile_up(is_on):
+    with ThreadPoolExecutor(1) as running:
+        for _ in range(10):
+            disable()
+            running.submit(disable).result()
+            (ended := threading.Thread(target=enable)).start()
+            ended.join()
+        with disable():
+            assert not is_on()
+        assert is_on() and len(torch_ext._switch._settings) <= 5
+    disable()
+    assert len(torch_ext._switch._settings) <= 3
 
 
 def test_blocks_of_two_threads_may_overlap(is_on):

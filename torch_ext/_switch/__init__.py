@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,11 +22,8 @@ class Setting:
     """In force from the moment it is made. As a context manager, it ends with its block."""
 
     def __init__(self, devices: frozenset[str]) -> None:
-        self._devices, self._thread, self._scoped = devices, threading.current_thread(), False
+        self._devices, self._thread, self._scoped = devices, _this_thread(), False
         with _lock:
-            # No block can end between two plain calls, so the earlier is never needed again.
-            if len(_settings) > 1 and all(map(self._is_own_plain_call, _settings[-2:])):
-                del _settings[-2]
             _settings.append(self)
             _apply()
 
@@ -32,7 +31,7 @@ class Setting:
         with _lock:
             if self._scoped:
                 raise RuntimeError("this block is already open: call enable() or disable() again")
-            self._thread, self._scoped = threading.current_thread(), True
+            self._thread, self._scoped = _this_thread(), True
             if self not in _settings:
                 _settings.append(self)
             _apply()
@@ -60,11 +59,24 @@ class Setting:
         return not other._scoped and other._thread is self._thread
 
 
-_lock = threading.RLock()
+_lock, _local = threading.RLock(), threading.local()
 _settings: list[Setting] = []  # the last one is in force
 
 
+def _this_thread() -> Callable[[], object]:
+    """A reference that dies with the thread, even with one that Python did not start."""
+    return weakref.ref(vars(_local).setdefault("token", set()))
+
+
 def _apply() -> None:
+    # A plain call is forgotten once a later one hides it for good. A running thread's last call
+    # may yet open a block, so the one before it stays too. Threads that have ended count as one.
+    later: Counter[int | None] = Counter()
+    for setting in _settings[::-1]:
+        thread = None if setting._thread() is None else id(setting._thread)
+        later[thread] = 0 if setting._scoped else later[thread] + 1
+        if later[thread] > (1 if thread is None else 2):
+            _settings.remove(setting)
     registry.cover(_settings[-1]._devices if _settings else frozenset())
 
 

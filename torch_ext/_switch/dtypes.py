@@ -13,20 +13,19 @@ from torch import Tensor
 
 from torch_ext import _compat
 
-Dtypes = list[torch.dtype] | None
-_known: dict[tuple[Any, ...], Dtypes] = {}
+_known: dict[tuple[Any, ...], list[torch.dtype]] = {}
 
 
 def autocast_dtypes(
     aten: Any, input: Tensor, states: Sequence[Tensor], weights: Sequence[Any], ragged: bool = False
-) -> Dtypes:
-    """`weights` are one direction's, of a call that our op took. None means that torch refuses."""
+) -> list[torch.dtype]:
+    """`weights` are one direction's, of a call that our op took."""
     device = input.device.type
     key = (
         aten,
         ragged,  # torch takes a packed batch of equal lengths for a dense one
         device,
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        torch.get_autocast_dtype(device),
         torch.is_grad_enabled(),
         torch.backends.mkldnn.enabled,
         torch.backends.cudnn.enabled,
@@ -40,7 +39,9 @@ def autocast_dtypes(
                 results = _compat.composite(aten, *_small_call(input, states, weights, ragged))
             _known[key] = [r.dtype for r in (results if isinstance(results, tuple) else [results])]
         except RuntimeError:
-            _known[key] = None
+            # oneDNN has no LSTM in half types on many processors, such as those with AVX2 alone.
+            count = len(states) + (states[0].dim() == 3)
+            _known[key] = [torch.get_autocast_dtype(device)] * count
     return _known[key]
 
 

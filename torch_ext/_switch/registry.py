@@ -55,10 +55,7 @@ def _kernel(override: Override, key: str, devices: frozenset[str]) -> Callable[.
                 else not _compat.transforms_active()
             )
         ):
-            try:
-                results = run(*args)
-            except (RuntimeError, ValueError):
-                results = None  # our op refused the call, so torch runs it or words the error
+            results = run(*args)
             if results is not None:
                 return results
         return theirs(keys, *args)
