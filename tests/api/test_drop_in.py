@@ -220,3 +220,22 @@ def test_the_nonlinearity_of_an_rnn():
         torch_ext.nn.RNN(3, 4, nonlinearity="gelu")
     with pytest.raises(ValueError, match="activations replace the nonlinearity"):
         torch_ext.nn.RNN(3, 4, nonlinearity="relu", activations=["gelu"])
+
+
+def test_an_item_of_flat_weights_can_be_replaced():
+    theirs, ours, x = torch.nn.GRU(3, 4), torch_ext.nn.GRU(3, 4), torch.randn(5, 2, 3)
+    ours.load_state_dict(theirs.state_dict())
+    theirs._flat_weights[1] = ours._flat_weights[1] = torch.nn.Parameter(torch.randn(12, 4))
+    assert_close(ours(x), theirs(x))
+    with pytest.raises(TypeError, match="weight_hh_l0"):
+        ours._flat_weights[1] = torch.zeros(12, 4)
+
+
+@pytest.mark.parametrize(
+    "change", [{"layer_norm": "ba"}, {"peephole": True}, {"bias": False}, {"proj_size": 2}]
+)
+def test_a_setting_that_decides_the_parameters_cannot_change(change):
+    layer, ((name, value),) = torch_ext.nn.LSTM(3, 4), change.items()
+    setattr(layer, name, getattr(layer, name))
+    with pytest.raises(AttributeError, match=f"{name} decides which parameters"):
+        setattr(layer, name, value)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from torch_ext import _ops
 from torch_ext._activations import ActivationLike
@@ -26,6 +26,7 @@ from torch_ext.nn._layer import Layer
 from torch_ext.nn._masks import zoneout_mask
 
 _LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
+_FIXED = {"num_layers", "bias", "bidirectional", "proj_size", "proj_bias", "peephole", "layer_norm"}
 
 
 class DeclaredLayer(Layer):
@@ -66,6 +67,17 @@ class DeclaredLayer(Layer):
             elif isinstance(default, bool):
                 value = checked_flag(value, name)
             setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may give one of these names to a submodule.
+        if name in _FIXED and "_layer_names" in vars(self) and not isinstance(value, Module):
+            old = vars(self).get(name, value)
+            if bool(old) != bool(value) if name == "proj_size" else old != value:
+                raise AttributeError(
+                    f"{name} decides which parameters there are, so it stays {old!r}, got "
+                    f"{value!r}: make a new layer"
+                )
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)

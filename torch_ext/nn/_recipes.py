@@ -9,6 +9,20 @@ from torch import Tensor
 from torch_ext.cells.cell import Cell
 
 
+class _FlatWeights(list[Any]):
+    """torch.nn runs what a recipe puts into this list, so here that goes to the attribute."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(getattr(layer, name, None) for name in layer._flat_weights_names)
+        self._layer = layer
+
+    def __setitem__(self, index: Any, weight: Any) -> None:
+        weights = self._layer._flat_weights[:]
+        weights[index] = weight
+        self._layer._flat_weights = weights
+        super().__setitem__(slice(None), weights)
+
+
 class RecipeAttributes:
     """The lists are views of the parameters' names, so unlike torch.nn's they cannot go stale."""
 
@@ -42,7 +56,7 @@ class RecipeAttributes:
 
     @property
     def _flat_weights(self) -> list[Any]:
-        return [getattr(self, name, None) for name in self._flat_weights_names]
+        return _FlatWeights(self)
 
     @_flat_weights.setter
     def _flat_weights(self, weights: Sequence[Any]) -> None:
