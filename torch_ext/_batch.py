@@ -55,10 +55,34 @@ class Batch:
                     self.layout["longest"] = longest
         elif lengths is not None:
             self.layout["lengths"] = _lengths_tensor(lengths, input)
-        if reset is not None:
-            self.layout["reset"] = self.companion(reset, "reset", 2)
         if batch_first is not False and checked_flag(batch_first, "batch_first"):
             self.layout["batch_first"] = True
+        if reset is not None:
+            reset = self.companion(reset, "reset", 2)
+            self.layout["reset"] = reset if reset.dtype == torch.bool else self._flags(reset)
+
+    def _flags(self, reset: Tensor) -> Tensor:
+        """From numbers, in which reinforcement-learning libraries keep `done`."""
+        expected = "reset must be bool, or hold only 0 and 1"
+        if reset.is_complex():
+            raise TypeError(f"{expected}, got {reset.dtype}")
+        check_storage(reset, "reset")
+        flags, lengths = reset == 1, self.layout.get("lengths")
+        valid = flags | (reset == 0)
+        if lengths is not None and reset.dim() == 2:  # dense padding may hold anything
+            by_sequence = "batch_first" in self.layout
+            count, steps = reset.shape if by_sequence else reset.shape[::-1]
+            if lengths.shape == (count,):  # or the op refuses them
+                ends = lengths.to(reset.device, torch.int64, non_blocking=lengths.is_cpu)[:, None]
+                padding = torch.arange(steps, device=reset.device) >= ends
+                valid = valid | (padding if by_sequence else padding.T)
+        if not (reset.is_cpu and is_readable(valid)):
+            # Without waiting for the values. vmap has no rule for the assertion.
+            whole = valid if torch.compiler.is_compiling() else torch.func.debug_unwrap(valid)
+            assert_async(whole.all(), expected)
+        elif not valid.all():
+            raise CallError(f"{expected}, got {reset[~valid][0].item()}")
+        return flags
 
     def companion(self, other: Any, name: str, rank: int) -> Tensor:
         """The values of a per-step argument, which must come in the same form as the input."""

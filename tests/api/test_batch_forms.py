@@ -1,5 +1,7 @@
 """Lengths, jagged and packed batches, resets and chunks, through the modules."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,33 @@ def test_reset_comes_in_the_form_of_the_input(kind, form, device):
     reset = torch.rand(4, 5, device=device) < 0.4
     output, state = layer(form(x, LENGTHS), reset=form(reset, LENGTHS))
     assert_close((to_padded(output, 5), state), layer(x, lengths=LENGTHS, reset=reset))
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm", "svdf"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.int64])
+def test_reset_may_be_numbers(kind, dtype, device):
+    layer, x = make_layer(kind, device), random(4, 5, FEATURES, device=device)
+    reset = torch.rand(4, 5, device=device) < 0.4
+    want, numbers = layer(x, lengths=LENGTHS, reset=reset), reset.to(dtype)
+    assert_close(layer(jagged(x, LENGTHS), reset=jagged(numbers, LENGTHS))[1], want[1])
+    assert_close(layer(x[0], reset=numbers[0]), layer(x[0], reset=reset[0]))
+    for row, length in zip(numbers, LENGTHS, strict=True):
+        row[length:] = 7
+    assert_close(layer(x, lengths=LENGTHS, reset=numbers), want)
+
+
+@pytest.mark.parametrize("route", ["eager", "vmap", "export"])
+def test_reset_refuses_other_numbers(route):
+    layer, x, reset = make_layer("gru"), random(3, 2, FEATURES), torch.eye(3, 2)
+    run = {
+        "eager": lambda: lambda reset: layer(x, reset=reset)[0],
+        "vmap": lambda: lambda reset: torch.vmap(lambda r: layer(x, reset=r)[0])(reset[None])[0],
+        "export": lambda: partial(
+            lambda program, reset: program(x, reset=reset)[0],
+            torch.export.export(layer, (x,), {"reset": reset}).module(),
+        ),
+    }[route]()
+    assert_close(run(reset), layer(x, reset=reset.bool())[0])
+    for wrong in (2, -1, 0.5, torch.nan):
+        with pytest.raises(RuntimeError, match="reset must be bool, or hold only 0 and 1"):
+            run(reset * wrong)

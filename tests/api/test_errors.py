@@ -206,7 +206,7 @@ def test_batches():
         {"lengths": 5},
         {"input": NESTED, "lengths": [5, 2]},
         {"input": NESTED.transpose(1, 2)},
-        {"reset": zeros(5, 2)},
+        {"reset": zeros(5, 2) + 0.5},
         {"reset": zeros(2, 5).bool()},
         {"input": NESTED, "reset": zeros(2, 5).bool()},
         {"input": NESTED, "reset": jagged(zeros(2, 5).bool(), [4, 3])},
@@ -233,7 +233,7 @@ CallError: lengths must be whole numbers, got 2.5
 TypeError: lengths must be a tensor or a list of ints, got int
 ValueError: lengths must be None: nested and packed input carry their own
 ValueError: jagged input must have shape [batch, j, features], got [2, 3, j]
-RuntimeError: reset must be bool, got float32
+CallError: reset must be bool, or hold only 0 and 1, got 0.5
 RuntimeError: reset must have the input's leading shape [5, 2], got [2, 5]
 TypeError: reset must be nested, like the input, got dense
 RuntimeError: reset must have the same sequence lengths and order as the input

@@ -56,7 +56,7 @@ def gru(
         linear_before_reset: whether the reset gate acts after the recurrent product, as in torch.
         outputs: "both", "sequence" or "single"; the other result is None.
         clip: bounds the argument of each activation.
-        reset: bool, shaped like the input's leading dims; True cuts the sequence before that step.
+        reset: bool or 0/1, in the input's leading dims; True cuts the sequence before that step.
 
     Every tensor may also have DirectML's rank 4, with leading dims of size 1.
 

@@ -78,7 +78,7 @@ def lstm(
             sigmoid, tanh and tanh by default.
         clip: bounds the arguments of the gates and the candidate, as in ONNX.
         cell_clip, proj_clip: bound the cell state and the projected output.
-        reset: bool, shaped like the input's leading dims; True cuts the sequence before that step.
+        reset: bool or 0/1, in the input's leading dims; True cuts the sequence before that step.
         merge_outputs: whether to concatenate the directions' features, or return them as a pair.
 
     Returns:

@@ -40,7 +40,7 @@ def svdf(
         bias: [U].
         state: [B, F * M] in NNAPI's layout, as an earlier call returned it; zeros by default.
         sequence_lengths: B lengths. Steps past a length are never read and give zeros.
-        reset: bool, shaped like the input's leading dims; True empties the memory before that step.
+        reset: bool or 0/1, in the input's leading dims; True empties the memory before that step.
 
     Returns:
         The output in the input's form, with U features, and the next state.

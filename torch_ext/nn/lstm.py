@@ -91,7 +91,7 @@ class LSTM(RecurrentStack):
 
         Args:
             lengths: of a dense batch's sequences. Later steps are never read and give zeros.
-            reset: bool, in the input's form without the features. True cuts before that step.
+            reset: bool or 0/1, like the input without its features. True cuts before that step.
             reset_state: shaped like hx; where the state goes at a cut. Zeros by default.
             return_cells: adds a third result, the last layer's c at every step, in the output's
                 form.

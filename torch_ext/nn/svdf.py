@@ -75,7 +75,7 @@ class SVDF(Layer):
 
         Args:
             lengths: of a dense batch's sequences. Later steps are never read and give zeros.
-            reset: bool, in the input's form without the features. True empties the memory before
+            reset: bool or 0/1, like the input without its features. True empties the memory before
                 that step.
         """
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
