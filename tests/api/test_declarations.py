@@ -1,5 +1,6 @@
 """What the op rules derive from torch_ext.cells."""
 
+import inspect
 import re
 
 import pytest
@@ -62,3 +63,11 @@ def test_every_op_has_a_flop_formula():
     # A frozen layer's stack declines a counted call, and the others set it up or work on shapes.
     assert not [n for n in without if not re.search("^_stack_|_prepare$|_shape$", n)]
     assert flops(torch_ext.broadcast_to, torch.ones(1), [3]) == 0
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN", "SVDF", "GRUCell", "LSTMCell", "RNNCell"])
+def test_the_settings_are_the_constructors_arguments(name):
+    kind = getattr(torch_ext.nn, name)
+    arguments = inspect.signature(kind.__init__).parameters.values()
+    want = [(a.name, ... if a.default is a.empty else a.default) for a in arguments]
+    assert [*kind._defaults().items()] == [p for p in want[1:] if p[0] not in ("device", "dtype")]

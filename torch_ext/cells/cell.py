@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torch_ext._activations import encode, encode_limit
 from torch_ext._checks import checked_probability
-from torch_ext.cells.layer_norm import checked_eps
 from torch_ext.cells.operator import BIDIRECTIONAL, HINTS, Call, Operator, Shapes, Weight, Weights
 
 Function = Callable[[Tensor], Tensor]
@@ -57,7 +56,6 @@ class Cell(Operator):
     module: str  # the class's name, in torch.nn and in torch_ext.nn
     activations: tuple[str, ...]  # one direction's usual ones
     onnx: OnnxNode
-    layer_norms: tuple[bool | str, ...] = ()  # what a module's `layer_norm` may be, besides False
 
     weights: tuple[Weight, ...] = COMMON_WEIGHTS
     required_slots = len(COMMON_WEIGHTS)
@@ -88,8 +86,6 @@ class Cell(Operator):
             options["activations"] = encode(layer.activations, len(self.activations), directions)
         if layer.clip is not None:
             options["clip"] = encode_limit(layer.clip, "clip")
-        if self.layer_norms and layer.layer_norm_eps is not None:
-            options["layer_norm_eps"] = checked_eps(layer)
         if type(layer.zoneout) is not float or layer.zoneout:
             rates = self._zoneout_rates(layer.zoneout)
             if any(rates):

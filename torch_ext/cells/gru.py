@@ -14,7 +14,7 @@ from torch_ext.cells.cell import (
     Sizes,
     Step,
 )
-from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, is_ba, product
+from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, checked_eps, is_ba, product
 from torch_ext.cells.operator import FORWARD, Call, Weights
 
 
@@ -22,7 +22,6 @@ class Gru(Cell):
     name, module = "gru", "GRU"
     weights = (*COMMON_WEIGHTS, *BA_WEIGHTS)
     activations = ("sigmoid", "tanh")
-    layer_norms = ("ba",)
     options = {
         "direction": FORWARD,
         "final_only": False,
@@ -73,6 +72,8 @@ class Gru(Cell):
 
     def options_of(self, layer: Any, directions: int) -> dict[str, Any]:
         options = super().options_of(layer, directions)
+        if layer.layer_norm_eps is not None:
+            options["layer_norm_eps"] = checked_eps(layer)
         if not layer.linear_before_reset:
             if is_ba(layer):
                 raise ValueError(

@@ -26,7 +26,7 @@ BA_WEIGHTS = (
 )
 
 
-def checked_form(value: Any, forms: tuple[bool | str, ...]) -> bool | str:
+def checked_form(value: Any, forms: list[bool | str]) -> bool | str:
     """A module's `layer_norm`: False, or one of the forms that its cell has."""
     if not isinstance(value, (str, Integral, numpy.bool_)) or value not in (False, *forms):
         raise KindError(f"layer_norm must be one of {[False, *forms]}, got {value!r}")

@@ -20,6 +20,7 @@ from torch_ext.cells.layer_norm import (
     BA_WEIGHTS,
     NNAPI_EPS,
     STATISTICS,
+    checked_eps,
     is_ba,
     normalise,
     product,
@@ -41,7 +42,6 @@ class Lstm(Cell):
     )
     states = ("h", "c")
     activations = ("sigmoid", "tanh", "tanh")
-    layer_norms = (True, "ba")
     options = {
         "direction": FORWARD,
         "coupled": False,
@@ -118,6 +118,8 @@ class Lstm(Cell):
 
     def options_of(self, layer: Any, directions: int) -> dict[str, Any]:
         options = super().options_of(layer, directions)
+        if layer.layer_norm_eps is not None:
+            options["layer_norm_eps"] = checked_eps(layer)
         if (layer.proj_bias or layer.proj_clip) and not layer.proj_size:
             raise ValueError("proj_bias and proj_clip need a proj_size, got 0")
         if layer.coupled:

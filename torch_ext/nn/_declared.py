@@ -1,15 +1,13 @@
 """A module of a declared cell: its settings, parameters and states."""
 
-import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_ext import _ops
 from torch_ext._activations import ActivationLike
 from torch_ext._checks import (
     CallError,
@@ -21,52 +19,32 @@ from torch_ext._checks import (
 )
 from torch_ext._compat import any_autocast_enabled
 from torch_ext.cells.cell import Cell, Sizes
-from torch_ext.cells.layer_norm import checked_form
 from torch_ext.nn._layer import Layer
 from torch_ext.nn._masks import zoneout_mask
 
-_LEAST_SIZES = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
+SIZES = {"input_size": ..., "hidden_size": ...}
 _FIXED = {"num_layers", "bias", "bidirectional", "proj_size", "proj_bias", "peephole", "layer_norm"}
 
 
 class DeclaredLayer(Layer):
     _cell: ClassVar[Cell]
 
-    input_size: int
-    hidden_size: int
-    bias: bool
     activations: Sequence[ActivationLike] | None
     clip: float | None
     zoneout: float | Sequence[float]
     _layer_names: Sequence[Sequence[str | None]]  # each layer's parameters, by the op's slots
     proj_size: int = 0  # a setting of the LSTM alone
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "_cell" in vars(cls):
-            cls._op = _ops.BY_NAME[cls._cell.name]
-
     def __new__(cls, *args: Any, **named: Any) -> Any:
-        if (
-            "proj_size" in named
-            and cls.__module__.startswith(f"{__package__}.")
-            and "proj_size" not in cls._defaults()
-        ):
+        if "proj_size" in named and "_cell" in vars(cls) and "proj_size" not in cls._settings:
             raise KindError(f"proj_size is for the LSTM only, but {cls.__name__} got it")
         return super().__new__(cls)
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """Takes the `locals()` of the public constructor, and keeps each setting by its name."""
+    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
         super().__init__()
-        for name, default in self._defaults().items():
-            value = arguments[name]
-            if name in _LEAST_SIZES:
-                value = checked_size(value, name, _LEAST_SIZES[name])
-            elif name == "layer_norm":
-                value = checked_form(value, self._cell.layer_norms)
-            elif isinstance(default, bool):
-                value = checked_flag(value, name)
-            setattr(self, name, value)
+        self.input_size = checked_size(input_size, "input_size")
+        self.hidden_size = checked_size(hidden_size, "hidden_size")
+        self.bias = checked_flag(bias, "bias")
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may give one of these names to a submodule.
@@ -93,7 +71,7 @@ class DeclaredLayer(Layer):
     def extra_repr(self) -> str:
         parts = []
         for name, default in self._defaults().items():
-            if default is inspect.Parameter.empty:
+            if default is ...:
                 parts.append(str(getattr(self, name)))
             elif getattr(self, name) != default:
                 parts.append(f"{name}={getattr(self, name)!r}")
@@ -117,12 +95,9 @@ class DeclaredLayer(Layer):
         cells = self.hidden_size
         return Sizes(features, len(self._gates()) * cells, cells, self.proj_size or cells)
 
-    def _create_parameters(
-        self, features: int, endings: Sequence[str], arguments: Mapping[str, Any]
-    ) -> list[str | None]:
+    def _add_layer(self, features: int, endings: Sequence[str], **where: Any) -> list[str | None]:
         """One layer's, with an ending for each direction. Returns their names by the op's slots."""
-        sizes, where = self._sizes(features), {key: arguments[key] for key in ("device", "dtype")}
-        weights = [weight for weight in self._cell.weights if weight.when(self)]
+        sizes, weights = self._sizes(features), [w for w in self._cell.weights if w.when(self)]
         for ending in endings:
             for weight in weights:
                 empty = torch.empty(weight.shape(sizes), **where)

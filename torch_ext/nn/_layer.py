@@ -1,7 +1,5 @@
 """What all the modules share: their settings are their constructor's arguments."""
 
-import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,22 +12,12 @@ from torch_ext._ops.common import NO_TORCHSCRIPT
 
 class Layer(torch.nn.Module):
     _op: ClassVar[_ops.SequenceOp]
+    # Each setting's default, or `...` for a size that has none. `repr` shows them in this order.
+    _settings: ClassVar[dict[str, Any]] = {}
 
     @classmethod
-    @functools.cache
     def _defaults(cls) -> dict[str, Any]:
-        """Each setting's default, by the constructor of our class and not that of a subclass."""
-        ours = next(
-            each
-            for each in cls.__mro__
-            if each.__module__.startswith(f"{__package__}.") and "__init__" in vars(each)
-        )
-        arguments = inspect.signature(vars(ours)["__init__"]).parameters.values()
-        return {
-            each.name: each.default
-            for each in arguments
-            if each.name not in ("self", "device", "dtype")
-        }
+        return cls._settings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Upgrades what an earlier release pickled: a later setting takes its default."""

@@ -1,7 +1,7 @@
 """What the modules for whole sequences share: torch.nn's layers, dropout and input forms."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,45 +9,64 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_ext._batch import Batch, Lengths
-from torch_ext._checks import KindError, check_argument, checked_probability, is_number
+from torch_ext._checks import (
+    KindError,
+    check_argument,
+    checked_flag,
+    checked_probability,
+    checked_size,
+    is_number,
+)
 from torch_ext._compat import transforms_active
 from torch_ext._ops import SequenceOp
 from torch_ext._ops.layers import run_layers
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
-from torch_ext.nn._declared import DeclaredLayer
+from torch_ext.nn._declared import SIZES, DeclaredLayer
 from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
 
 SUFFIXES = ("", "_reverse")  # of each direction's parameter names
+STACK_SETTINGS = SIZES | {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0.0}
+STACK_SETTINGS |= {"bidirectional": False}
 
 
 class RecurrentStack(RecipeAttributes, DeclaredLayer):
     """Not a torch.nn.RNNBase, because torch.compile refuses those by type."""
 
     mode: str
-    num_layers: int
-    batch_first: bool
-    dropout: float
-    bidirectional: bool
-    reverse: bool
     recurrent_dropout: float
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        super().__init__(arguments)
-        if not (is_number(self.dropout) and 0 <= self.dropout <= 1):
-            raise KindError(f"dropout must be a probability in [0, 1], got {self.dropout!r}")
-        self.dropout = float(self.dropout)
-        if self.dropout > 0 and self.num_layers == 1:
-            warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
-        self.recurrent_dropout = checked_probability(self.recurrent_dropout, "recurrent_dropout")
-        if self.reverse and self.bidirectional:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int,
+        bias: bool,
+        batch_first: bool,
+        dropout: float,
+        bidirectional: bool,
+        reverse: bool,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self.num_layers = checked_size(num_layers, "num_layers")
+        self.batch_first = checked_flag(batch_first, "batch_first")
+        self.bidirectional = checked_flag(bidirectional, "bidirectional")
+        self.reverse = checked_flag(reverse, "reverse")
+        if reverse and bidirectional:
             raise ValueError("reverse=True is a single direction, got bidirectional=True too")
-        self._layer_names = []
-        features = self.input_size
+        if not (is_number(dropout) and 0 <= dropout <= 1):
+            raise KindError(f"dropout must be a probability in [0, 1], got {dropout!r}")
+        self.dropout = float(dropout)
+        if dropout > 0 and num_layers == 1:
+            warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=3)
+
+    def _create_parameters(self, device: Any, dtype: Any) -> None:
+        names, features = [], self.input_size
         for layer in range(self.num_layers):
             endings = [f"_l{layer}{suffix}" for suffix in SUFFIXES[: self._directions()]]
-            self._layer_names.append(self._create_parameters(features, endings, arguments))
+            names.append(self._add_layer(features, endings, device=device, dtype=dtype))
             features = self._directions() * (self.proj_size or self.hidden_size)
+        self._layer_names = names
         self.reset_parameters()
 
     def forward(

@@ -1,6 +1,6 @@
 """What the modules for a single step share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -18,9 +18,8 @@ class RecurrentCell(DeclaredLayer):
         if "_cell" in vars(cls):
             cls._step = StepOp(cls._op)
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        super().__init__(arguments)
-        self._layer_names = [self._create_parameters(self.input_size, [""], arguments)]
+    def _create_parameters(self, device: Any, dtype: Any) -> None:
+        self._layer_names = [self._add_layer(self.input_size, [""], device=device, dtype=dtype)]
         if not self.bias:
             self.register_parameter("bias_ih", None)
             self.register_parameter("bias_hh", None)

@@ -3,10 +3,16 @@ from typing import Any
 
 import torch
 
-from torch_ext import cells
+from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike
-from torch_ext.nn._stack import RecurrentStack
+from torch_ext._checks import checked_flag, checked_probability
+from torch_ext.cells.layer_norm import checked_form
+from torch_ext.nn._declared import SIZES
+from torch_ext.nn._stack import STACK_SETTINGS, RecurrentStack
 from torch_ext.nn._step import RecurrentCell
+
+_GATES = {"linear_before_reset": True, "activations": None, "clip": None}
+_TRAINING = {"zoneout": 0.0, "layer_norm": False, "layer_norm_eps": None}
 
 
 class GRU(RecurrentStack):
@@ -27,7 +33,14 @@ class GRU(RecurrentStack):
     """
 
     mode = "GRU"
-    _cell = cells.GRU
+    _cell, _op = cells.GRU, _ops.BY_NAME["gru"]
+    _settings = {
+        **STACK_SETTINGS,
+        "reverse": False,
+        **_GATES,
+        "recurrent_dropout": 0.0,
+        **_TRAINING,
+    }
 
     def __init__(
         self,
@@ -50,13 +63,21 @@ class GRU(RecurrentStack):
         layer_norm: bool | str = False,
         layer_norm_eps: float | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, reverse
+        )
+        self.recurrent_dropout = checked_probability(recurrent_dropout, "recurrent_dropout")
+        self.linear_before_reset = checked_flag(linear_before_reset, "linear_before_reset")
+        self.activations, self.clip, self.zoneout = activations, clip, zoneout
+        self.layer_norm, self.layer_norm_eps = checked_form(layer_norm, ["ba"]), layer_norm_eps
+        self._create_parameters(device, dtype)
 
 
 class GRUCell(RecurrentCell):
     """torch.nn.GRUCell's arguments, parameters and results, with the cell options of `GRU`."""
 
-    _cell = cells.GRU
+    _cell, _op = cells.GRU, _ops.BY_NAME["gru"]
+    _settings = {**SIZES, "bias": True, **_GATES, **_TRAINING}
 
     def __init__(
         self,
@@ -73,4 +94,8 @@ class GRUCell(RecurrentCell):
         layer_norm: bool | str = False,
         layer_norm_eps: float | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(input_size, hidden_size, bias)
+        self.linear_before_reset = checked_flag(linear_before_reset, "linear_before_reset")
+        self.activations, self.clip, self.zoneout = activations, clip, zoneout
+        self.layer_norm, self.layer_norm_eps = checked_form(layer_norm, ["ba"]), layer_norm_eps
+        self._create_parameters(device, dtype)

@@ -3,13 +3,19 @@ from typing import Any
 
 import torch
 
-from torch_ext import cells
+from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike
 from torch_ext._batch import Lengths
-from torch_ext._checks import checked_flag
+from torch_ext._checks import checked_flag, checked_probability, checked_size
+from torch_ext.cells.layer_norm import checked_form
 from torch_ext.functional.lstm import State
-from torch_ext.nn._stack import RecurrentStack
+from torch_ext.nn._declared import SIZES
+from torch_ext.nn._stack import STACK_SETTINGS, RecurrentStack
 from torch_ext.nn._step import RecurrentCell
+
+_GATES: dict[str, Any] = dict.fromkeys(("peephole", "coupled", "layer_norm", "proj_bias"), False)
+_GATES |= dict.fromkeys(("activations", "clip", "cell_clip", "proj_clip"))
+_TRAINING = {"zoneout": 0.0, "layer_norm_eps": None}
 
 
 class LSTM(RecurrentStack):
@@ -35,19 +41,13 @@ class LSTM(RecurrentStack):
     """
 
     mode = "LSTM"
-    _cell = cells.LSTM
+    _cell, _op = cells.LSTM, _ops.BY_NAME["lstm"]
+    _settings = {**STACK_SETTINGS, "proj_size": 0, "reverse": False, **_GATES}
+    _settings |= {"recurrent_dropout": 0.0, **_TRAINING}
 
     get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
     check_forward_args = torch.nn.LSTM.check_forward_args
     permute_hidden = torch.nn.LSTM.permute_hidden
-
-    peephole: bool
-    coupled: bool
-    layer_norm: bool | str
-    layer_norm_eps: float | None
-    proj_bias: bool
-    cell_clip: float | None
-    proj_clip: float | None
 
     def __init__(
         self,
@@ -75,7 +75,19 @@ class LSTM(RecurrentStack):
         zoneout: float | Sequence[float] = 0.0,
         layer_norm_eps: float | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, reverse
+        )
+        self.recurrent_dropout = checked_probability(recurrent_dropout, "recurrent_dropout")
+        self.proj_size = checked_size(proj_size, "proj_size", 0)
+        self.proj_bias = checked_flag(proj_bias, "proj_bias")
+        self.peephole = checked_flag(peephole, "peephole")
+        self.coupled = checked_flag(coupled, "coupled")
+        self.activations, self.zoneout = activations, zoneout
+        self.clip, self.cell_clip, self.proj_clip = clip, cell_clip, proj_clip
+        self.layer_norm = checked_form(layer_norm, [True, "ba"])
+        self.layer_norm_eps = layer_norm_eps
+        self._create_parameters(device, dtype)
 
     def forward(
         self,
@@ -108,7 +120,8 @@ class LSTM(RecurrentStack):
 class LSTMCell(RecurrentCell):
     """torch.nn.LSTMCell's arguments, parameters and results, with the cell options of `LSTM`."""
 
-    _cell = cells.LSTM
+    _cell, _op = cells.LSTM, _ops.BY_NAME["lstm"]
+    _settings = {**SIZES, "bias": True, "proj_size": 0, **_GATES, **_TRAINING}
 
     def __init__(
         self,
@@ -130,4 +143,13 @@ class LSTMCell(RecurrentCell):
         zoneout: float | Sequence[float] = 0.0,
         layer_norm_eps: float | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(input_size, hidden_size, bias)
+        self.proj_size = checked_size(proj_size, "proj_size", 0)
+        self.proj_bias = checked_flag(proj_bias, "proj_bias")
+        self.peephole = checked_flag(peephole, "peephole")
+        self.coupled = checked_flag(coupled, "coupled")
+        self.activations, self.zoneout = activations, zoneout
+        self.clip, self.cell_clip, self.proj_clip = clip, cell_clip, proj_clip
+        self.layer_norm = checked_form(layer_norm, [True, "ba"])
+        self.layer_norm_eps = layer_norm_eps
+        self._create_parameters(device, dtype)

@@ -3,10 +3,12 @@ from typing import Any
 
 import torch
 
-from torch_ext import cells
+from torch_ext import _ops, cells
 from torch_ext._activations import ActivationLike
+from torch_ext._checks import checked_probability
 from torch_ext.cells.rnn import NONLINEARITIES
-from torch_ext.nn._stack import RecurrentStack
+from torch_ext.nn._declared import SIZES
+from torch_ext.nn._stack import STACK_SETTINGS, RecurrentStack
 from torch_ext.nn._step import RecurrentCell
 
 
@@ -23,9 +25,10 @@ class RNN(RecurrentStack):
             share of the old value.
     """
 
-    _cell = cells.RNN
-
-    nonlinearity: str
+    _cell, _op = cells.RNN, _ops.BY_NAME["rnn"]
+    _settings = {**SIZES, "num_layers": 1, "nonlinearity": "tanh", **STACK_SETTINGS}
+    _settings |= {"reverse": False, "activations": None, "clip": None}
+    _settings |= {"recurrent_dropout": 0.0, "zoneout": 0.0}
 
     def __init__(
         self,
@@ -46,7 +49,13 @@ class RNN(RecurrentStack):
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, reverse
+        )
+        self.recurrent_dropout = checked_probability(recurrent_dropout, "recurrent_dropout")
+        self.nonlinearity, self.activations = nonlinearity, activations
+        self.clip, self.zoneout = clip, zoneout
+        self._create_parameters(device, dtype)
         _prefer_nonlinearity(self)
 
     @property
@@ -57,7 +66,9 @@ class RNN(RecurrentStack):
 class RNNCell(RecurrentCell):
     """torch.nn.RNNCell's arguments, parameters and results, with the cell options of `RNN`."""
 
-    _cell = cells.RNN
+    _cell, _op = cells.RNN, _ops.BY_NAME["rnn"]
+    _settings = {**SIZES, "bias": True, "nonlinearity": "tanh"}
+    _settings |= {"activations": None, "clip": None, "zoneout": 0.0}
 
     def __init__(
         self,
@@ -72,7 +83,10 @@ class RNNCell(RecurrentCell):
         clip: float | None = None,
         zoneout: float = 0.0,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(input_size, hidden_size, bias)
+        self.nonlinearity, self.activations = nonlinearity, activations
+        self.clip, self.zoneout = clip, zoneout
+        self._create_parameters(device, dtype)
         _prefer_nonlinearity(self)
 
 

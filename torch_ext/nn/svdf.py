@@ -20,6 +20,8 @@ class SVDF(Layer):
     """
 
     _op = _ops.svdf
+    _settings = {"input_size": ..., "units": ..., "memory_size": ..., "rank": 1, "bias": True}
+    _settings |= {"activation": "relu", "batch_first": False}
     _layer_names = (cells.SVDF.stems,)
 
     weights_feature: Tensor
