@@ -2,7 +2,9 @@
 //
 // weight[row][depth] lies as 32-bit words [row / 16][line][row % 16], padded with zeros. A line
 // holds one word of depth. int8 has two more lines: each row's scale, as a float, and the sum of
-// its values. torch_ext/frozen/_packing.py writes this.
+// its values. One more group of rows comes before an int8 matrix, and starts with a float for each
+// column, by which the other operand is multiplied before it is rounded. Zeros there stand for
+// ones. torch_ext/frozen/_packing.py writes this.
 #pragma once
 
 #include "core/precision.h"

@@ -24,6 +24,7 @@ struct Precision {
   Format stored;        // of the arrays that a call points to
   Format operand;       // the narrowest that a matrix product may round its operands to
   bool packed = false;  // whether the matrices come in that type, as in core/packed.h; CPU only
+  bool column_scales = false;  // whether packed int8 matrices have those
 };
 
 namespace backend {

@@ -118,6 +118,21 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
   }
 }
 
+// tiles.prepare, for the rows times an int8 weight's column scales.
+__attribute__((noinline)) void prepare_scaled(const Tiles<float>& tiles, int rows,
+                                              RowList<const float> a, int64_t count,
+                                              const float* column_scales, const float* row_scales,
+                                              float* const* to) {
+  alignas(64) float memory[Int8Dot::kSlab * values_per_word(Format::kInt8)];
+  const float* const row = memory;
+  for (int i = 0; i < rows; ++i) {
+    each_vector<float>({0, count}, [&](auto at) TE_LAMBDA {
+      store(memory + at.index, at.load(a.rows[i] + a.offset) * at.load(column_scales));
+    });
+    tiles.prepare(1, {&row}, count, row_scales + i, to + i);
+  }
+}
+
 __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int rows,
                                                RowList<const float> a, const Operand<float>& b,
                                                RowList<float> c,
@@ -132,9 +147,15 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
   for (int i = 0; i < groups.size(0); ++i) prepared[i] = memory + i * stride;
   for (int group = 0; group < groups.pieces; ++group) {
     const int count = groups.size(group);
-    if (scaled) int8_scales(count, a.rows, a.offset, b.depth, scales);
+    if (scaled) int8_scales(count, a.rows, a.offset, b.depth, b.column_scales, scales);
     each_slab(tiles, count, b, c, options, scaled, [&](int64_t, Range values) {
-      tiles.prepare(count, {a.rows, a.offset + values.begin}, values.size(), scaled, prepared);
+      const RowList<const float> slab{a.rows, a.offset + values.begin};
+      if (b.column_scales) {
+        prepare_scaled(tiles, count, slab, values.size(), b.column_scales + values.begin, scales,
+                       prepared);
+      } else {
+        tiles.prepare(count, slab, values.size(), scaled, prepared);
+      }
       return RowList<const float>{prepared};
     });
     a.rows += count;

@@ -56,16 +56,18 @@ TE_INLINE Floats bfloat16_words(const float* row, int64_t first, int64_t end) {
 }
 
 // The value of one step of each row's int8 form, which is not finite if any of the row is not.
-// `scales` has room for whole vectors.
+// `scales` has room for whole vectors. The rows are first multiplied by any `column_scales`.
 inline void int8_scales(int rows, const float* const* row, int64_t offset, int64_t depth,
-                        float* scales) {
+                        const float* column_scales, float* scales) {
   constexpr std::int32_t kLeast = 0x0d000000;  // 2^-101, whose scale still has an inverse
   using Signed = Bits<float>;                  // magnitudes order as their bits do, NaN last
   const auto larger = [](Signed a, Signed b) TE_LAMBDA { return a > b ? a : b; };
   const auto most_by_lane = [&](int i) TE_LAMBDA {
     Signed most = Signed{} + kLeast;
     each_vector<float>({0, depth}, [&](auto at) TE_LAMBDA {
-      most = larger(most, (Signed)((Words)at.load(row[i] + offset) & kMagnitude));
+      Floats x = at.load(row[i] + offset);
+      if (column_scales) x *= at.load(column_scales);
+      most = larger(most, (Signed)((Words)x & kMagnitude));
     });
     return most;
   };

@@ -27,8 +27,12 @@ template <class T>
 Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
                     const Columns& columns, int64_t depth)
     : format(operand_format<T>(precision)), depth(depth), step(precision.packed ? kPackedRows : 0) {
-  const T* const matrix = static_cast<const T*>(weight);
+  const T* matrix = static_cast<const T*>(weight);
   const int64_t lines = packed_lines(format, depth), units = columns.units.size();
+  if (matrix && precision.column_scales) {
+    if (matrix[0] != 0) column_scales = matrix;
+    matrix += lines * kPackedRows;
+  }
   if (matrix && !step) weight_ = matrix + first_row * depth;
   if (units == 0) return;
   strips.resize(columns.blocks * (ceil_div(units, kLanes<T>) + precision.packed));

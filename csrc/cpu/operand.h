@@ -44,7 +44,8 @@ class Operand {
   Format format = kFormatOf<T>;
   int64_t depth = 0;
   int step = 0;  // from one word of depth to the next; zero while the weight is not packed
-  bool scattered = false;  // whether those words lie far apart
+  bool scattered = false;            // whether those words lie far apart
+  const T* column_scales = nullptr;  // of a packed int8 weight, along the depth; null if all are 1
   std::vector<Strip<T>> strips;
 
   Operand() = default;

@@ -131,7 +131,7 @@ Precision SequenceCall::precision(int64_t operands) const {
                                Format::kFloat16};
   TE_CHECK(operands >= 0 && operands < 4,
            "operands must be 0 (as stored), 1 (TF32), 2 (bfloat16) or 3 (float16), got ", operands);
-  if (packed_) return {Format::kFloat32, *packed_, true};
+  if (packed_) return {Format::kFloat32, *packed_, true, column_scales_};
   // TF32 holds a half type exactly.
   const bool as_asked = dtype_ == ScalarType::Float || (operands == 1 && dtype_ != arithmetic_);
   return {format_of(stored_), as_asked ? kAsked[operands] : format_of(dtype_)};
@@ -139,14 +139,16 @@ Precision SequenceCall::precision(int64_t operands) const {
 
 void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
                                         PreparedLayer* prepared) {
-  constexpr Format kFormats[] = {Format::kFloat32, Format::kBFloat16, Format::kInt8};
-  TE_CHECK(dtype >= 0 && dtype < 3, "dtype must be 0 (float32), 1 (bfloat16) or 2 (int8), got ",
+  constexpr Format kFormats[] = {Format::kFloat32, Format::kBFloat16, Format::kInt8, Format::kInt8};
+  TE_CHECK(dtype >= 0 && dtype < 4,
+           "dtype must be 0 (float32), 1 (bfloat16), 2 (int8) or 3 (int8 with column scales), got ",
            dtype);
   TE_CHECK(shapes.size() == 2 * arguments.weights.size(),
            "shapes must have two entries for each of the ", arguments.weights.size(),
            " weights, got ", shapes.size());
   check_typed(arguments.input, "input", ScalarType::Float);
   packed_ = kFormats[dtype];
+  column_scales_ = dtype == 3;
   packed_shapes_ = shapes.data();
   prepared_ = prepared;
 }
@@ -164,8 +166,8 @@ const void* SequenceCall::weight(size_t index, Name name, Shape shape, const cha
   check_shape(*weight_sizes(index), name, describe(shape), meaning);
   TE_CHECK(packed_ != Format::kInt8 || shape[1] <= kMaxInt8Depth, name, " may have at most ",
            kMaxInt8Depth, " columns in int8, got ", shape[1]);
-  const int64_t words[] = {ceil_div(shape[0], kPackedRows), packed_lines(*packed_, shape[1]),
-                           kPackedRows};
+  const int64_t words[] = {ceil_div(shape[0], kPackedRows) + column_scales_,
+                           packed_lines(*packed_, shape[1]), kPackedRows};
   check_typed(*tensor, name.text, ScalarType::Int);
   check_shape(describe(tensor->sizes()), name, {words, 3}, "as it is packed");
   return read<void>(keep(as_contiguous(*tensor)));

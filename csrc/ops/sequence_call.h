@@ -48,8 +48,9 @@ class SequenceCall {
   Precision precision(int64_t operands) const;
 
   // For a frozen layer, whose products' matrices come as in core/packed.h. `dtype` is 0 for
-  // float32, 1 for bfloat16 and 2 for int8. `shapes` has each weight's rows and depth, or two zeros
-  // if it is not packed. With `prepared`, the op fills that in and runs nothing.
+  // float32, 1 for bfloat16 and 3 for int8; 2 is int8 without the column scales, as programs of
+  // 0.2.0 hold it. `shapes` has each weight's rows and depth, or two zeros if it is not packed.
+  // With `prepared`, the op fills that in and runs nothing.
   void take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
                             PreparedLayer* prepared);
   PreparedLayer* prepared() const { return prepared_; }
@@ -125,6 +126,7 @@ class SequenceCall {
   Tensors kept_, results_;
   OptionalTensor saved_;
   std::optional<Format> packed_;
+  bool column_scales_ = false;
   const int64_t* packed_shapes_ = nullptr;
   PreparedLayer* prepared_ = nullptr;
 };
