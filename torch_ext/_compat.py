@@ -1,7 +1,8 @@
 """Every private torch API that the package uses. tests/api/test_compat.py names a missing one."""
 
+import contextlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ jagged_view = _private(
     "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths"
 )
 outside_tracing = _private("torch.utils._python_dispatch:_disable_current_modes")
-_below_autograd = _private("torch._C:_AutoDispatchBelowAutograd")
+below_autograd = _private("torch._C:_AutoDispatchBelowAutograd")
 _after_autograd = _private("torch._C:_after_autograd_keyset")
 _no_autocast = _private("torch._C:_DisableAutocast")
 _is_wrapped = _private("torch._C._functorch:is_functorch_wrapped_tensor")
@@ -57,6 +58,12 @@ remove_legacy_batch_dim = _private("torch:_remove_batch_dim")
 _set_strategy = _private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _Action = _private("torch._C._dynamo.eval_frame:_FrameAction")
+without_subclasses = _private("torch._C:DisableTorchFunctionSubclass")
+is_alias = _private("torch._C:_is_alias_of")
+leaves = _private("torch.utils._pytree:tree_leaves")
+_GLOBAL_HOOKS = [
+    _private(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks")
+]
 unregister = _private("torch.library:Library._destroy")
 init_flat_weights = _private("torch.nn:RNNBase._init_flat_weights")
 CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
@@ -99,7 +106,7 @@ def composite(op: Any, *args: Any) -> Any:
 
 
 def call_below_autograd(op: Any, keys: Any, *args: Any) -> Any:
-    with _below_autograd():
+    with below_autograd():
         return op.redispatch(keys & _after_autograd, *args)
 
 
@@ -174,6 +181,57 @@ def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The module's pre-hooks and hooks, and then those for all modules."""
+    return [module._forward_pre_hooks, module._forward_hooks, *_GLOBAL_HOOKS]
+
+
+class StoresItself(torch.nn.Module):
+    """A module that saves, loads and converts some of its parameters and buffers itself."""
+
+    _kept_apart: Callable[[], list[str]]  # their names
+    _save_weights: Callable[[str], Mapping[str, Tensor]]
+    _load_weights: Callable[[dict[str, Any], str, list[str], list[str]], None]
+    _apply_to_weights: Callable[[Callable[[Tensor], Tensor]], None]
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        """Hides them from Module's own methods."""
+        names, tables = self._kept_apart(), ("_parameters", "_buffers")
+        whole = {table: vars(self)[table] for table in tables}
+        for table in tables:
+            vars(self)[table] = {k: v for k, v in whole[table].items() if k not in names}
+        try:
+            yield
+        finally:
+            vars(self).update({table: whole[table] | vars(self)[table] for table in tables})
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        with self._set_aside():
+            super()._apply(fn, recurse)
+        self._apply_to_weights(fn)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._kept_apart():
+            del destination[prefix + name]
+        destination.update(self._save_weights(prefix))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        metadata, strict, missing, unexpected, errors = rest
+        # This comes first because it runs the hooks, which may rename keys.
+        unknown: list[str] = []
+        with self._set_aside():
+            super()._load_from_state_dict(state, prefix, metadata, strict, missing, unknown, errors)
+        self._load_weights(state, prefix, missing, errors)
+        unexpected += [key for key in unknown if key in state]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def state_dict_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of those that run after saving and before loading."""
     return [module._state_dict_hooks, module._load_state_dict_pre_hooks]
@@ -197,10 +255,9 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def is_compiled(module: Any, model: torch.nn.Module) -> bool:
-    """By its own `compile()`, or by torch.compile(module) somewhere in the model."""
-    wrapped = (getattr(each, "_orig_mod", None) for each in model.modules())
-    return module._compiled_call_impl is not None or any(each is module for each in wrapped)
+def uncompiled_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Its `vars`, without what its own `compile()` left there."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
 
 
 def load_hooks(module: Any) -> list[Any]:

@@ -1,8 +1,11 @@
-"""Swaps torch.nn's recurrent modules for ours, and back."""
+"""Turns torch.nn's recurrent modules into ours, and back.
+
+A layer stays the same object and changes its class, so whatever holds it follows.
+"""
 
 import copy
 import functools
-import operator
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -15,58 +18,54 @@ from torch.nn.utils import parametrize
 
 from torch_ext import _compat, nn
 from torch_ext._activations import encode
-from torch_ext.cells import CELLS
+from torch_ext._holders import change_in, held_by
 from torch_ext.nn._layer import Layer
 
 _OURS: dict[type, Any] = {
-    getattr(torch.nn, name): getattr(nn, name)
-    for cell in CELLS.values()
-    for name in (cell.module, f"{cell.module}Cell")
+    getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__ if hasattr(torch.nn, name)
 }
 _THEIRS: dict[type, Any] = {ours: theirs for theirs, ours in _OURS.items()}
 
+# For each layer, a blank one of its new class on the meta device.
+Blanks = dict[Module, Module]
+
 
 def convert(model: Module) -> Module:
-    """Replaces every recurrent layer and cell of torch.nn in `model`, in place, and returns it.
+    """Turns every recurrent layer and cell of torch.nn in `model` into ours, and returns it.
 
-    The replacements hold the same Parameter objects, so an existing optimizer keeps working, and
-    the same hooks and parametrizations. If `model` is itself such a layer, its replacement is
-    returned. It warns about each layer that it has to leave, and if it replaced none.
+    The layers stay the same objects, with their Parameters, hooks and parametrizations, so an
+    existing optimizer keeps working. If `model` is itself such a layer, it is left alone and a
+    replacement is returned. It warns about each layer that stays on torch's kernels.
     """
-    result, count = convert_and_count(model, "convert")
-    if not count:
-        name = type(model).__name__
-        message = f"convert changed nothing: {name} has no layer of torch.nn that it can replace"
-        warnings.warn(message, stacklevel=2)
-    return result
-
-
-def convert_and_count(model: Module, caller: str) -> tuple[Module, int]:
-    replacements, left = _plan(model, _OURS, _to_ours)
+    blanks, left = plan_conversion(model)
     for name, reason in left:
-        warnings.warn(f"{caller} left {name} as it is: {reason}", stacklevel=3)
-    return _swap(model, replacements), len(replacements)
+        warnings.warn(f"convert left {name} as it is: {reason}", stacklevel=2)
+    return change_classes(_unless_bare(model, blanks), blanks)
 
 
 def revert(model: Module) -> Module:
-    """The inverse of `convert`: replaces our layers and cells with torch.nn's, in place.
+    """The inverse of `convert`: turns our layers and cells into torch.nn's, in place.
 
-    They hold the same Parameter objects, hooks and parametrizations. If a layer has an option that
+    They keep their Parameter objects, hooks and parametrizations. If a layer has an option that
     torch.nn cannot express, a ValueError names it and the model stays as it was.
     """
-    replacements, left = _plan(model, {**_THEIRS, Layer: None}, _to_theirs)
+    blanks, left = _plan(model, {**_THEIRS, Layer: None}, _to_theirs)
     if left:
         raise ValueError("; ".join(f"cannot revert {name}: {reason}" for name, reason in left))
-    return _swap(model, replacements)
+    return change_classes(_unless_bare(model, blanks), blanks)
+
+
+def plan_conversion(model: Module) -> tuple[Blanks, list[tuple[str, str]]]:
+    return _plan(model, _OURS, _to_ours)
 
 
 def _plan(
-    model: Module, kinds: Collection[type], replace: Callable[[Any, type], Module | str]
-) -> tuple[dict[Module, Module], list[tuple[str, str]]]:
-    """The replacement of each module of those kinds, and why any has none. Changes nothing."""
+    model: Module, kinds: Collection[type], blank_for: Callable[[Any, type], Module | str]
+) -> tuple[Blanks, list[tuple[str, str]]]:
+    """A blank for each module of those kinds, and why any has none. Changes nothing."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    replacements, left, names = {}, [], {kind.__name__ for kind in kinds}
+    blanks, left, names = {}, [], {kind.__name__ for kind in kinds}
     for path, module in model.named_modules():
         kind = parametrize.type_before_parametrizations(module)
         scripted = isinstance(module, torch.jit.ScriptModule)
@@ -75,30 +74,14 @@ def _plan(
         if scripted and name in names:
             result = "it is scripted or traced"
         elif isinstance(module, tuple(kinds)):
-            result = _why_bound(module, model) or replace(module, kind)
+            result = blank_for(module, kind)
         else:
             continue
         if isinstance(result, str):
             left.append((name, f"{result} (at {path!r})" if path else result))
         else:
-            replacements[module] = result
-    return replacements, left
-
-
-def _why_bound(module: Any, model: Module) -> str | None:
-    """A wrapper goes on calling the module that it was made for, which `eval()` would not reach."""
-    if _compat.is_compiled(module, model):
-        return "it is already compiled"
-    for name in _own_methods(module):
-        if vars(module)[name] != getattr(type(module), name).__get__(module):
-            return f"its {name} was replaced on the instance"
-    return None
-
-
-def _own_methods(module: Module) -> list[str]:
-    """The methods that the instance hides. A hook that was removed may leave the original there."""
-    methods = (name for name in vars(module) if callable(getattr(type(module), name, None)))
-    return [name for name in methods if hasattr(getattr(type(module), name), "__get__")]
+            blanks[module] = result
+    return blanks, left
 
 
 def _to_ours(module: Any, kind: type) -> Module | str:
@@ -111,7 +94,7 @@ def _to_ours(module: Any, kind: type) -> Module | str:
         if getattr(module, name, default) is not default:
             return f"its attribute {name} would be taken for our option of that name"
     try:
-        result = _rebuilt(module, _OURS[kind], shared, _compat.CUDNN_BOOKKEEPING)
+        result = _blank(module, _OURS[kind], shared)
     except (TypeError, ValueError) as error:  # torch.nn checks some of its arguments less
         return str(error)
     if isinstance(module, torch.nn.RNNBase) and module.mode != result.mode:
@@ -130,10 +113,7 @@ def _to_theirs(module: Any, kind: type) -> Module | str:
         return "torch.nn has no " + ", ".join(f"{name}={getattr(module, name)!r}" for name in used)
     if module.proj_size >= module.hidden_size:
         return f"torch.nn needs proj_size below hidden_size, got proj_size={module.proj_size}"
-    result = _rebuilt(module, _THEIRS[kind], shared, [*extra, "_layer_names"])
-    if isinstance(result, torch.nn.RNNBase):
-        _compat.init_flat_weights(result)
-    return result
+    return _blank(module, _THEIRS[kind], shared)
 
 
 @functools.cache
@@ -153,43 +133,64 @@ def _is_neutral(module: Any, name: str, default: Any) -> bool:
     return all(part == default or not (part or default) for part in parts)
 
 
-def _rebuilt(module: Any, kind: Any, defaults: Mapping[str, Any], dropped: Collection[str]) -> Any:
+def _blank(module: Any, kind: Any, defaults: Mapping[str, Any]) -> Any:
     settings = {n: getattr(module, n) for n in defaults if getattr(module, n) != defaults[n]}
-    settings.pop("dropout", None)  # it comes with the other attributes, which spares a warning
-    result = kind(**settings, device="meta")
-    for name in vars(module).keys() - {"mode", *dropped, *_own_methods(module)}:
-        value = vars(module)[name]
+    settings.pop("dropout", None)  # the layer keeps its own, and this spares a warning
+    return kind(**settings, device="meta")
+
+
+def _unless_bare(model: Module, blanks: Blanks) -> Module:
+    """A model that is itself a layer gets a stand-in, which shares its Parameters and hooks."""
+    # What replaced a method would go on calling the layer that it was made for.
+    if model not in blanks or any(_hides_a_method(model, name) for name in vars(model)):
+        return model
+    result = object.__new__(type(model))
+    for name, value in _compat.uncompiled_attributes(model).items():
+        if type(value) is MethodType and value.__self__ is model:
+            value = MethodType(value.__func__, result)
         # The tables of hooks are shared, because their handles point at them.
         own = isinstance(value, (dict, set)) and "hook" not in name
         vars(result)[name] = copy.copy(value) if own else value
-    if parametrize.is_parametrized(module):
-        # Parametrized weights are properties of a class made for that one module.
-        result.__class__ = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    for hook in _compat.load_hooks(result):
+        hook.module = weakref.ref(result)
+    blanks[result] = blanks.pop(model)
     return result
 
 
-def _swap(model: Module, replacements: Mapping[Module, Module]) -> Module:
-    # By id and type, since a model may hold anything, such as a proxy whose object is gone.
-    by_id, seen = {id(old): new for old, new in replacements.items()}, set()
+def _hides_a_method(module: Module, name: str) -> bool:
+    """A hook that was removed may leave the class's own method on the instance."""
+    method = getattr(type(module), name, None)
+    return inspect.isfunction(method) and vars(module)[name] != MethodType(method, module)
 
-    def redirected(value: Any) -> Any:
-        """Not children alone: an old layer that a list still held would run on, beyond `eval()`."""
-        kind = type(value)
-        if kind is MethodType and id(value.__self__) in by_id:
-            return getattr(by_id[id(value.__self__)], value.__name__, value)
-        if kind is tuple:
-            items = tuple(map(redirected, value))
-            return value if all(map(operator.is_, items, value)) else items
-        if issubclass(kind, (dict, list)) and id(value) not in seen:
-            seen.add(id(value))
-            for key, item in [*(dict.items(value) if issubclass(kind, dict) else enumerate(value))]:
-                if (new := redirected(item)) is not item:
-                    value[key] = new
-        return by_id.get(id(value), value)
 
-    for module in [*(m for m in model.modules() if m not in replacements), *replacements.values()]:
-        redirected(vars(module))
-    for result in replacements.values():
-        for hook in _compat.load_hooks(result):
-            hook.module = weakref.ref(result)
-    return replacements.get(model, model)
+def change_classes(model: Module, blanks: Blanks) -> Module:
+    before = {id(layer): type(layer) for layer in blanks}
+    for layer, blank in blanks.items():
+        _become(layer, blank)
+
+    def rebound(value: Any) -> Any:
+        """A bound method holds a function of the old class."""
+        if type(value) is not MethodType or id(layer := value.__self__) not in before:
+            return value
+        name = getattr(value.__func__, "__name__", "")
+        if value.__func__ is not getattr(before[id(layer)], name, None):
+            return value
+        return MethodType(getattr(type(layer), name, value.__func__), layer)
+
+    for holder in held_by(model)[0] if blanks else ():
+        change_in(holder, rebound)
+    return model
+
+
+def _become(layer: Any, blank: Module) -> None:
+    kind, old = type(blank), parametrize.type_before_parametrizations(layer)
+    dropped = [*_settings(old)[1], "_layer_names"] if old in _THEIRS else _compat.CUDNN_BOOKKEEPING
+    for name in ("mode", *dropped):
+        vars(layer).pop(name, None)
+    vars(layer).update(vars(blank) | vars(layer))
+    if parametrize.is_parametrized(layer):
+        # Parametrized weights are properties of a class made for that one module.
+        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
+    layer.__class__ = kind
+    if isinstance(layer, torch.nn.RNNBase):
+        _compat.init_flat_weights(layer)

@@ -5,6 +5,7 @@ import functools
 import pickle
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,10 +136,7 @@ def compiled_in_place(layer):
         (lambda: Custom(3, 4), "Custom as it is: a subclass"),
         (lambda: torch.nn.GRU(3, 4, dtype=torch.cfloat), "GRU as it is: .* no complex types"),
         (lambda: torch.nn.LSTMCell(3, 4, dtype=torch.cfloat), "LSTMCell .* no complex types"),
-        (lambda: with_wrapped_forward(torch.nn.RNN(3, 4)), "forward was replaced"),
         (lambda: torch.jit.script(torch.nn.GRU(3, 4)), "GRU as it is: it is scripted"),
-        (lambda: compiled_in_place(torch.nn.GRU(3, 4)), "already compiled"),
-        (lambda: torch.compile(torch.nn.GRUCell(3, 4), backend="eager"), "already compiled"),
         (lambda: torch.nn.GRUCell(3, 4, bias="no"), "bias must be True or False"),
         (lambda: with_attribute(torch.nn.GRU(3, 4), "reverse", True), "attribute reverse"),
         (lambda: with_attribute(torch.nn.LSTMCell(3, 4), "zoneout", 0.1), "attribute zoneout"),
@@ -151,19 +149,50 @@ def compiled_in_place(layer):
 )
 def test_a_layer_that_cannot_be_replaced_is_left_with_a_warning(make, reason):
     model = torch.nn.ModuleDict({"odd": make(), "plain": torch.nn.GRU(3, 4)})
-    before = list(model["odd"].modules())
+    before = type(model["odd"])
     with pytest.warns(UserWarning, match=f"{reason}.*at 'odd") as caught:
         torch_ext.convert(model)
     assert [warning.filename for warning in caught] == [__file__]
-    assert list(model["odd"].modules()) == before and type(model["plain"]) is torch_ext.nn.GRU
+    assert type(model["odd"]) is before and type(model["plain"]) is torch_ext.nn.GRU
 
 
-def test_eval_reaches_a_layer_whose_forward_was_replaced():
+def closure(layer):
+    forward = layer.forward
+    return lambda x: forward(x)
+
+
+HOLDERS = {
+    "partial": lambda layer: functools.partial(layer, hx=None),
+    "partial of a method": lambda layer: functools.partial(layer.forward, hx=None),
+    "closure": lambda layer: lambda x: layer(x),
+    "closure over a method": closure,
+    "object": lambda layer: functools.partial(
+        lambda held, x: held.run(x), SimpleNamespace(run=layer.forward)
+    ),
+    "proxy": weakref.proxy,
+    "wrapped forward": with_wrapped_forward,
+    "compiled": lambda layer: torch.compile(layer, backend="eager"),
+    "compiled in place": compiled_in_place,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_whatever_holds_a_layer_follows_it(holder, fresh_compiler):
     model, x = Model().double(), random(2, 4, 3)
-    with_wrapped_forward(model.gru)
-    with pytest.warns(UserWarning, match="forward was replaced"):
-        torch_ext.convert(model).eval()
-    assert torch.equal(model(x), model(x))
+    want, layer = copy.deepcopy(model).eval().gru(x), model.gru
+    model.held = [HOLDERS[holder](layer)]
+    for swap, ours in [(torch_ext.convert, True), (torch_ext.revert, False)]:
+        swap(model.train()).eval()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert_close(model.held[0](x), want)
+        assert any(event.name.startswith("torch_ext::") for event in profile.events()) == ours
+        assert model.gru is layer
+
+
+def test_a_bare_layer_whose_forward_was_replaced_is_changed_in_place():
+    layer = with_wrapped_forward(torch.nn.GRU(3, 4))
+    assert torch_ext.convert(layer) is layer
+    assert layer.forward.func.__func__ is torch_ext.nn.GRU.forward
 
 
 def test_lists_and_bound_methods_follow_the_layer():
@@ -191,12 +220,11 @@ def test_a_forward_that_was_put_back_is_no_obstacle():
     assert ours.forward.__self__ is ours and torch.equal(ours(x)[0], ours(x)[0])
 
 
-def test_warns_only_when_nothing_changed():
+def test_converting_again_changes_nothing():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model = torch_ext.convert(Model())
-    with pytest.warns(UserWarning, match="convert changed nothing: Model has no layer"):
-        assert torch_ext.convert(model) is model
+        assert torch_ext.convert(model) is model and type(model.gru) is torch_ext.nn.GRU
 
 
 PLAIN = [
@@ -283,7 +311,6 @@ def test_revert_refuses_other_layers_of_ours():
         (torch_ext.nn.SVDF(3, 4, 2), "SVDF: torch.nn has no such layer"),
         (torch_ext.freeze(torch_ext.nn.GRU(3, 4)), "FrozenGRU: it is frozen"),
         (Mine(3, 4), "Mine: a subclass"),
-        (with_wrapped_forward(torch_ext.nn.GRU(3, 4)), "GRU: its forward was replaced"),
     ]:
         with pytest.raises(ValueError, match=f"cannot revert {reason}"):
             torch_ext.revert(layer)

@@ -148,7 +148,7 @@ def test_the_state_dict_holds_plain_matrices():
     assert (
         (state["weights_feature"] * scales - layer.weights_feature).abs() <= 0.501 * scales
     ).all()
-    assert torch.equal(frozen.weights_feature, state["weights_feature"] * scales)
+    assert torch.equal(frozen.weights_feature, state["weights_feature"][0] * scales)
 
 
 @every_dtype
@@ -161,10 +161,10 @@ def test_float_weights_load_as_they_freeze(dtype):
 def test_a_state_dict_that_does_not_fit():
     state = freeze(nn.GRU(3, 4), torch.int8).state_dict()
     with pytest.raises(
-        RuntimeError, match=r"weight_ih_l0 must have .* got \[12, 3\] and torch.int8"
+        RuntimeError, match=r"weight_ih_l0 must have .* got \[1, 12, 3\] and torch.int8"
     ):
         freeze(nn.GRU(3, 4)).load_state_dict(state, strict=False)
-    with pytest.raises(RuntimeError, match=r"weight_ih_l0 must have shape \[15, 3\]"):
+    with pytest.raises(RuntimeError, match=r"weight_ih_l0 must have shape \[1, 15, 3\]"):
         freeze(nn.GRU(3, 5), torch.int8).load_state_dict(state)
     widened = {key: value.float() for key, value in state.items()}
     with pytest.raises(RuntimeError, match="weight_ih_l0 must be int8, since it has scales"):
@@ -177,8 +177,7 @@ def test_a_state_dict_that_does_not_fit():
 def test_nothing_goes_stale():
     layer, x = nn.GRU(FEATURES, 4), torch.randn(5, 2, FEATURES)
     frozen = freeze(layer)
-    frozen.weight_hh_l0.zero_(), frozen.bias_hh_l0.zero_(), frozen.half()
-    frozen._frozen["weight_hh_l0"].words.share_memory_()  # as sending it to a process does
+    frozen.half().to("meta")
     with pytest.raises(AttributeError, match="weight_hh_l0 is frozen"):
         frozen.weight_hh_l0 = torch.zeros(12, 4)
     assert_same(frozen(x), layer(x))
@@ -338,7 +337,8 @@ def test_bad_arguments(call, message):
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script])
-def test_warns_when_there_is_nothing_to_freeze(wrap):
+def test_a_model_with_nothing_to_freeze(wrap):
     model = wrap(torch.nn.Linear(2, 2))
-    with pytest.warns(UserWarning, match="found no GRU"):
-        assert not torch_ext.freeze(model).weight.requires_grad
+    assert not torch_ext.freeze(model).weight.requires_grad
+    with pytest.raises(ValueError, match="must have a GRU, .* to freeze in torch.int8"):
+        freeze(model, torch.int8)

@@ -6,8 +6,10 @@ import gc
 import pytest
 import torch
 from layers import floats
+from torch.utils.flop_counter import FlopCounterMode
 
 from torch_ext import freeze, nn
+from torch_ext.interop._stored_inputs import store
 
 LAYERS = {
     "gru": lambda: torch.nn.GRU(5, 19, 3),
@@ -60,7 +62,9 @@ def test_the_state_is_read_and_set_by_copy(kind):
 
 @every_layer
 @pytest.mark.parametrize(
-    "rows", [[0, 2], [-1, 0], torch.tensor([True, False, True]), range(0, 3, 2)]
+    "rows",
+    [[0, 2], [-1, 0], range(0, 3, 2)]
+    + [torch.tensor([1, 0, 1], dtype=dtype) for dtype in (torch.bool, torch.uint8, torch.float32)],
 )
 def test_reset_of_some_rows(kind, rows):
     frozen, x = freeze(LAYERS[kind]()), torch.randn(8, 3, 5)
@@ -73,6 +77,87 @@ def test_reset_of_some_rows(kind, rows):
     assert_equal(run(stream, x[4:]), want)
     stream.reset()
     assert not any(state.any() for state in floats(stream.state))
+
+
+class Learned(nn.LSTM):
+    def __init__(self):
+        super().__init__(5, 6, batch_first=True)
+        self.start = torch.nn.Parameter(torch.randn(2, 1, 1, 6))
+
+    def forward(self, input, hx=None):
+        output, state = super().forward(input, hx or tuple(self.start.expand(-1, -1, 3, -1)))
+        return output[..., :5] + input, state
+
+
+def hooked():
+    layer = nn.GRU(5, 6, batch_first=True)
+    layer.register_forward_pre_hook(lambda _, args: (args[0].tanh(), *args[1:]))
+    layer.register_forward_hook(lambda _, args, results: (-results[0], results[1]))
+    return layer
+
+
+def wrapped():
+    layer = torch.nn.GRU(5, 6, batch_first=True)
+    forward = layer.forward
+    layer.forward = lambda input, hx=None: forward(2 * input, hx)
+    return layer
+
+
+def with_a_stored_state():
+    layer = nn.LSTM(5, 6, batch_first=True)
+    store(layer, {"initial_h": torch.randn(1, 1, 6), "initial_c": torch.randn(1, 1, 6)})
+    return layer
+
+
+@pytest.mark.parametrize("make", [Learned, hooked, wrapped, with_a_stored_state])
+@torch.no_grad()
+def test_runs_all_that_the_layer_s_call_does(make):
+    layer, x = make(), torch.randn(3, 8, 5)
+    stream, (want, state) = freeze(layer).stream(3), layer(x)
+    torch.testing.assert_close(run(stream, x.unbind(1)), want.transpose(0, 1))
+    torch.testing.assert_close(stream.state, state)
+    stream.reset([0, 2])
+    want[1] = layer(x, state)[0][1]
+    torch.testing.assert_close(run(stream, x.unbind(1)), want.transpose(0, 1))
+
+
+def test_follows_hooks_that_come_and_go():
+    frozen, x = freeze(nn.GRU(5, 6)), torch.randn(3, 1, 5)
+    stream, want = frozen.stream(), frozen(x)[0]
+    assert_equal(stream(x[0]), want[0])
+    with frozen.register_forward_hook(lambda _, args, results: (-results[0], results[1])):
+        assert_equal(stream(x[1]), -want[1])
+    assert_equal(stream(x[2]), want[2])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda output, state: (output - output.mean(0), state), "other results than in one call"),
+        (lambda output, state: (output[-1:], state), "must give 3 steps, got 1"),
+        (lambda output, state: output, r"must return \(output, state\)"),
+    ],
+)
+def test_a_hook_that_needs_the_whole_sequence_is_refused(change, message):
+    frozen = freeze(nn.GRU(5, 6))
+    stream = frozen.stream()
+    frozen.register_forward_hook(lambda _, args, results: change(*results))
+    for call in (frozen.stream, lambda: stream(torch.ones(1, 5))):
+        with pytest.raises(ValueError, match=f"these hooks cannot stream: .*{message}"):
+            call()
+
+
+def test_its_products_are_counted():
+    stream = freeze(nn.GRU(3, 4)).stream(2)
+    with FlopCounterMode(display=False) as counter:
+        stream(torch.ones(2, 3))
+    assert counter.get_total_flops() == 2 * 2 * 12 * (3 + 4)
+
+
+def test_stored_lengths_are_refused():
+    store(layer := nn.GRU(5, 6), {"sequence_lens": torch.tensor([2])})
+    with pytest.raises(ValueError, match="cannot stream: .*lengths"):
+        freeze(layer).stream()
 
 
 def test_outlives_its_layer_and_follows_loaded_weights():
@@ -114,6 +199,9 @@ def test_a_backward_direction_is_refused(setting):
         (lambda s: s.reset([0.5]), "rows must be indices"),
         (lambda s: s.reset("all"), "rows must be indices"),
         (lambda s: s.reset([True]), r"got a mask of shape \[1\]"),
+        (lambda s: s.reset(torch.tensor([1, 2], dtype=torch.uint8)), "only zeros and ones"),
+        (lambda s: s.reset([0.0, torch.nan]), "only zeros and ones"),
+        (lambda s: s.reset([1, 1]), "integers that could be either"),
         (copy.deepcopy, "cannot be pickled"),
         (lambda s: freeze(nn.GRU(3, 4)).stream(0), "batch_size must"),
     ],

@@ -163,15 +163,12 @@ def test_accelerate_offload(cell, way, place, tmp_path):
 
 
 @both_cells
-def test_an_offloaded_layer_is_left_until_its_hook_is_removed(cell):
+def test_a_layer_converts_while_it_is_offloaded(cell):
     model, x = Tagger(cell, dropout=0.5), frames()
     want = copy.deepcopy(model).eval()(x)
-    with pytest.warns(UserWarning) as caught:
-        torch_ext.convert(offloaded(model)).eval()
-    assert "forward was replaced" in str(caught[0].message)
+    assert type(torch_ext.convert(offloaded(model)).eval().layer) is getattr(torch_ext.nn, cell)
     assert_close([model(x), model(x)], [want, want])
     accelerate.hooks.remove_hook_from_submodules(model)
-    assert type(torch_ext.convert(model).layer) is getattr(torch_ext.nn, cell)
     assert_close(model(x), want)
 
 

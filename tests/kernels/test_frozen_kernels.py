@@ -6,7 +6,7 @@ from cases import OPS, assert_all_close, make_case
 from rounding import rounded, rounded_operands
 
 from torch_ext.frozen import _native
-from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix
+from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix, narrow
 
 pytestmark = [
     pytest.mark.kernels,
@@ -20,7 +20,7 @@ def run_frozen(case, dtype):
     call = case.call
     rank = call.rank if case.name == "svdf" else 1
     weights = [
-        PackedMatrix(w, dtype, rank)
+        PackedMatrix.of(w, dtype, rank)
         if w is not None and w.dim() == 2 and (case.name != "svdf" or slot == 0)
         else w
         for slot, w in enumerate(call.weights)
@@ -39,9 +39,11 @@ def check_frozen(case, dtype):
 
 
 @torch.no_grad()
-def product(rows, weight, dtype):
-    """An SVDF that remembers nothing is one matrix product."""
-    weights = [PackedMatrix(weight, dtype), torch.ones(len(weight), 1), None]
+def product(rows, weight, dtype, columns=1):
+    """An SVDF that remembers nothing is one matrix product. `columns` are int8's column scales."""
+    matrix = PackedMatrix.of(weight, dtype)
+    matrix.store(*narrow(weight, dtype, columns * torch.ones(weight.shape[1])))
+    weights = [matrix, torch.ones(len(weight), 1), None]
     return _native.OPS["svdf"](rows[None], weights, [None], {})[0][0]
 
 
@@ -64,6 +66,15 @@ def test_every_tile_gives_the_product_of_the_rounded_operands(dtype, depth):
             a, b = (rounded(each.double(), dtype, -1) for each in (rows, weight))
             error = (product(rows, weight, dtype) - a @ b.T).abs()
             assert (error <= 2e-6 * (a.abs() @ b.abs().T)).all()
+
+
+@pytest.mark.parametrize("depth", [1, 3, 16, 33, 515, 4099])
+@pytest.mark.parametrize("height", [1, 7, 131])
+def test_column_scales_undo_an_imbalance_exactly(depth, height):
+    rows, weight = torch.randn(height, depth), torch.randn(35, depth)
+    columns = 2.0 ** torch.randint(-20, 20, (depth,))
+    got = product(rows / columns, weight * columns, torch.int8, columns)
+    assert torch.equal(got, product(rows, weight, torch.int8))
 
 
 @pytest.mark.parametrize("depth", [4, 512, 513, MAX_INT8_DEPTH])
@@ -126,13 +137,13 @@ def test_teams_and_slices(name, dtype, steps, batch, size, set_threads):
     ],
 )
 def test_the_op_checks_a_packed_matrix(dtype, change, message):
-    matrix = PackedMatrix(torch.randn(20, 8), dtype)
+    matrix = PackedMatrix.of(torch.randn(20, 8), dtype)
     change(matrix)
     with pytest.raises(RuntimeError, match=message):
         _native.OPS["svdf"](torch.ones(1, 1, 8), [matrix, torch.ones(20, 1), None], [None], {})
 
 
 def test_the_op_refuses_a_matrix_that_is_not_packed():
-    weights = [PackedMatrix(torch.randn(12, 8), torch.int8), torch.randn(12, 4), None, None]
+    weights = [PackedMatrix.of(torch.randn(12, 8), torch.int8), torch.randn(12, 4), None, None]
     with pytest.raises(RuntimeError, match="must be packed"):
         _native.OPS["gru"](torch.ones(1, 1, 8), weights, [None], {})

@@ -1,20 +1,20 @@
 """Makes a copy of a model whose layers are frozen."""
 
-import copy
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torch_ext import _compat, nn
-from torch_ext._convert import convert_and_count
-from torch_ext.frozen._layer import FrozenLayer, frozen_class
-from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix
-from torch_ext.nn._stack import RecurrentStack
+from torch_ext import _compat
+from torch_ext._convert import change_classes, plan_conversion
+from torch_ext._holders import held_by
+from torch_ext.frozen._base import FrozenLayer
+from torch_ext.frozen._copy import independent_copy
+from torch_ext.frozen._layer import FROZEN, frozen_class
+from torch_ext.frozen._packing import DTYPES
 
 _NORMS = (parametrizations.__name__, SpectralNorm.__module__)
 
@@ -32,27 +32,30 @@ def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have values to freeze, got parameters on the meta device")
     with torch.inference_mode(False), torch.no_grad():
-        result = convert_and_count(_copy(model), "freeze")[0].cpu().float().eval()
+        result = independent_copy(model)
+        blanks, left = plan_conversion(result)
+        change_classes(result, blanks).cpu().float().eval()
+        layers = [each for each in result.modules() if isinstance(each, tuple(FROZEN))]
+        _report(left, bool(layers), dtype)
         for parameter in result.parameters():  # a scripted model has no requires_grad_
             parameter.requires_grad, parameter.grad = False, None
-        layers = [each for each in result.modules() if isinstance(each, (RecurrentStack, nn.SVDF))]
-        for layer in layers:
-            _freeze_layer(layer, dtype)
-    if not layers:
-        warnings.warn("freeze found no GRU, LSTM, RNN or SVDF layer that it can pack", stacklevel=2)
+        originals = [_freeze_layer(layer, dtype) for layer in layers]
+        held = set(map(id, held_by(result)[0]))
+        for layer, own in zip(layers, originals, strict=True):
+            tied = {name: (w, w.clone()) for name, w in own.items() if id(w) in held}
+            vars(layer)["_tied"] = tied
     return result
 
 
-def _copy(model: torch.nn.Module) -> torch.nn.Module:
-    """Pruning and weight_norm leave computed weights behind, which deepcopy refuses."""
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for held in vars(module).values()
-        for value in (held if isinstance(held, list) else [held])
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)
+def _report(left: list[tuple[str, str]], found: bool, dtype: torch.dtype) -> None:
+    """A layer that is left gives the model's results in float32, which is no narrow dtype."""
+    if dtype == torch.float32:
+        for name, reason in left:
+            warnings.warn(f"freeze left {name} as it is: {reason}", stacklevel=3)
+    elif left:
+        raise ValueError("; ".join(f"cannot freeze {name} in {dtype}: {why}" for name, why in left))
+    elif not found:
+        raise ValueError(f"model must have a GRU, LSTM, RNN or SVDF layer to freeze in {dtype}")
 
 
 def _remove_weight_hooks(layer: torch.nn.Module) -> None:
@@ -69,37 +72,24 @@ def _remove_weight_hooks(layer: torch.nn.Module) -> None:
                 del table[key]
 
 
-def _freeze_layer(layer: Any, dtype: torch.dtype) -> None:
+def _freeze_layer(layer: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Returns the weights that it had."""
     _remove_weight_hooks(layer)
-    names = [name for own in layer._layer_names for name in own if name]
-    names = [name for name in names if getattr(layer, name) is not None]
-    frozen = {name: _frozen_weight(layer, name, dtype) for name in names}
-
-    if isinstance(layer, FrozenLayer):
-        unfrozen = layer._unfrozen
-    else:
-        unfrozen = parametrize.type_before_parametrizations(layer)
+    unfrozen: Any = parametrize.type_before_parametrizations(layer)
     # Not by remove_parametrizations, which would edit the class that the original shares.
     if parametrize.is_parametrized(layer):
         vars(layer).update({name: getattr(layer, name) for name in layer.parametrizations})
         del layer.parametrizations
-    for name in names:
-        for table in (_compat.own_parameters(layer), _compat.own_buffers(layer), vars(layer)):
-            table.pop(name, None)
+        layer.__class__ = unfrozen
+    unfrozen = layer._unfrozen if isinstance(layer, FrozenLayer) else unfrozen
+    kind = frozen_class(unfrozen)
+    weights = kind._pack(layer, dtype)
+    originals = {name: getattr(layer, name) for name in weights}
     for name in unfrozen._defaults():
         if isinstance(vars(layer).get(name), list):  # which could be edited behind the stack's back
             vars(layer)[name] = tuple(vars(layer)[name])
-    vars(layer).update(_frozen=frozen, frozen_dtype=dtype)
-    layer.__class__ = frozen_class(unfrozen)
+    vars(layer)["frozen_dtype"] = dtype
+    layer.__class__ = kind
+    layer._hold(weights)
     layer._prepare()
-
-
-def _frozen_weight(layer: Any, name: str, dtype: torch.dtype) -> PackedMatrix | Tensor:
-    weight = getattr(layer, name).detach().to("cpu", torch.float32)
-    if weight.dim() != 2 or name == "weights_time":  # an SVDF's filter is no matrix product
-        return weight.clone(memory_format=torch.contiguous_format)
-    if dtype == torch.int8 and weight.shape[1] > MAX_INT8_DEPTH:
-        raise ValueError(
-            f"{name} may have at most {MAX_INT8_DEPTH} columns in int8, got {weight.shape[1]}"
-        )
-    return PackedMatrix(weight, dtype, layer.rank if isinstance(layer, nn.SVDF) else 1)
+    return originals

@@ -1,161 +1,20 @@
 """A frozen layer is its module with the weights packed and another op to call.
 
-So every argument, option and check is the module's own. The weights are neither parameters nor
-buffers: nothing but load_state_dict can reach them, and `to` or `half` cannot spoil them.
+So every argument, option and check is the module's own.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext import nn
-from torch_ext._checks import checked_size
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext.frozen import _native
-from torch_ext.frozen._packing import PackedMatrix, narrow
-from torch_ext.frozen._stream import Stream
-
-_SCALE = "_scale"  # ends the key of an int8 matrix's scales
-
-
-class FrozenLayer(torch.nn.Module):
-    """What `torch_ext.freeze` mixes into a layer's class.
-
-    A weight's attribute gives a float32 copy. `frozen_dtype` is that of the packed matrices.
-    """
-
-    _unfrozen: ClassVar[Any]
-    frozen_dtype: torch.dtype
-    _frozen: dict[str, PackedMatrix | Tensor]
-    _stack: _native.Stack
-
-    def stream(self, batch_size: int = 1) -> Stream:
-        """An object that keeps the state of `batch_size` sequences and takes a frame per call."""
-        layer: Any = self
-        batch_size = checked_size(batch_size, "batch_size")
-        shapes: list[tuple[int, ...]]
-        if isinstance(layer, nn.SVDF):
-            shapes = [(batch_size, layer._state_size())]
-        elif layer.bidirectional or layer.reverse:
-            setting = "bidirectional" if layer.bidirectional else "reverse"
-            raise ValueError(
-                f"a layer with {setting}=True cannot stream: its backward direction starts from "
-                "the last frame, which has not come yet"
-            )
-        else:
-            widths = layer._cell.state_widths(layer._sizes(layer.input_size))
-            shapes = [(layer.num_layers, batch_size, width) for width in widths]
-        return Stream(self._stack, layer.input_size, shapes)
-
-    def train(self, mode: bool = True) -> Any:
-        """Stays in eval mode."""
-        return super().train(False)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, dtype={self.frozen_dtype}"
-
-    def _weights(self, names: Sequence[str | None]) -> _native.Weights:
-        return [self._frozen.get(name) if name else None for name in names]
-
-    def _op(self, input: Tensor, weights: Any, states: Any, **named: Any) -> Sequence[Tensor]:
-        return self._frozen_op()(input, weights, states, named)
-
-    def _frozen_op(self) -> _native.FrozenOp:
-        return _native.OPS[self._unfrozen._op.operator.name]
-
-    def _prepare(self) -> None:
-        layer: Any = self
-        named = {**layer._options(), "batch_first": layer.batch_first}
-        layers = [self._weights(names) for names in layer._layer_names]
-        self._stack = _native.Stack(self._frozen_op(), layers, named)
-
-    def __getattr__(self, name: str) -> Any:
-        weight = vars(self).get("_frozen", {}).get(name)
-        if weight is None:
-            return super().__getattr__(name)
-        return weight.widened() if isinstance(weight, PackedMatrix) else weight.clone()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._frozen:
-            raise AttributeError(f"{name} is frozen: use load_state_dict, or freeze a new copy")
-        # The packing, the stack and its streams all depend on the settings.
-        if "_stack" in vars(self) and name in (*self._unfrozen._defaults(), "frozen_dtype"):
-            raise AttributeError(f"{name} is frozen: change the original, and freeze a new copy")
-        if name == "training":
-            value = False
-        super().__setattr__(name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = self.__getstate__()
-        del state["_stack"]
-        return _blank, (self._unfrozen,), state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._prepare()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, weight in self._frozen.items():
-            values, scales = (
-                weight.stored() if isinstance(weight, PackedMatrix) else (weight.clone(), None)
-            )
-            destination[prefix + name] = values
-            if scales is not None:
-                destination[prefix + name + _SCALE] = scales
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        metadata, strict, missing, unexpected, errors = rest
-        # This comes first because it runs the hooks, which may rename keys.
-        unknown: list[str] = []
-        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unknown, errors)
-        for name, weight in self._frozen.items():
-            key = prefix + name
-            if key in state:
-                try:
-                    _load(weight, key, state)
-                except ValueError as error:
-                    errors.append(str(error))
-            elif strict:
-                missing.append(key)
-        unexpected += [key for key in unknown if key in state]
-
-
-def _load(weight: PackedMatrix | Tensor, key: str, state: dict[str, Any]) -> None:
-    """Takes its entries out of `state`. A float matrix is narrowed, as when it is frozen."""
-
-    def take(key: str, shape: tuple[int, ...], also: torch.dtype | None = None) -> Tensor:
-        value = state.pop(key, None)
-        if not isinstance(value, Tensor):
-            raise ValueError(f"{key} must be a tensor, got {type(value).__name__}")
-        if value.shape != shape or not (value.is_floating_point() or value.dtype == also):
-            raise ValueError(
-                f"{key} must have shape {list(shape)} and a float dtype or the frozen one, "
-                f"got {list(value.shape)} and {value.dtype}"
-            )
-        return value.detach().cpu()
-
-    if isinstance(weight, Tensor):
-        weight.copy_(take(key, weight.shape))
-        return
-    values = take(key, (weight.rows, weight.depth), weight.dtype)
-    if values.is_floating_point():
-        if key + _SCALE in state:
-            raise ValueError(f"{key} must be int8, since it has scales, got {values.dtype}")
-        weight.store(*narrow(values, weight.dtype))
-    else:
-        weight.store(values, take(key + _SCALE, (weight.rows,)).float().contiguous())
-
-
-@functools.cache
-def frozen_class(unfrozen: Any) -> Any:
-    members = {"_unfrozen": unfrozen, "__module__": __package__, "__doc__": FrozenLayer.__doc__}
-    if unfrozen.forward.__module__.startswith(f"{nn.__name__}."):  # not a subclass's own
-        members["forward"] = _with_shortcut(unfrozen.forward, len(unfrozen._op.operator.states))
-    return type(f"Frozen{unfrozen.__name__}", (FrozenLayer, unfrozen), members)
+from torch_ext.frozen._base import FrozenLayer, Weight
+from torch_ext.frozen._packing import MAX_INT8_DEPTH, PackedMatrix
 
 
 def _with_shortcut(general: Any, state_count: int) -> Any:
@@ -166,7 +25,11 @@ def _with_shortcut(general: Any, state_count: int) -> Any:
     def forward(self: FrozenLayer, input: Any, *args: Any, **named: Any) -> Any:
         if not named and not is_compiling() and type(input) is Tensor:
             states = _plain_states(args, state_count) if args else args
-            if states is not None and not is_differentiated(input, *states):
+            if (
+                states is not None
+                and not is_differentiated(input, *states)
+                and self._is_as_prepared()
+            ):
                 results = _native.run(self._stack.number, input, *states)
                 if results:
                     return results[0], results[1] if state_count == 1 else tuple(results[1:])
@@ -181,6 +44,103 @@ def _plain_states(args: tuple[Any, ...], count: int) -> tuple[Tensor, ...] | Non
     states = args[0] if count > 1 and len(args) == 1 else args
     fits = type(states) is tuple and len(states) == count
     return states if fits and all(type(state) is Tensor for state in states) else None
+
+
+class FrozenSequenceLayer(FrozenLayer):
+    """One that runs a sequence op. Its methods here serve a stack of cells."""
+
+    def _op(self, input: Tensor, weights: Any, states: Any, **named: Any) -> Sequence[Tensor]:
+        return _native.OPS[self._unfrozen._op.operator.name](input, weights, states, named)
+
+    @staticmethod
+    def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
+        names = [name for own in layer._layer_names for name in own if name]
+        return _packed({name: getattr(layer, name) for name in names}, dtype)
+
+    def _new_stack(self: Any) -> _native.Stack:
+        layers = [[self._frozen.get(name) for name in names] for names in self._layer_names]
+        named = {**self._options(), "batch_first": self.batch_first}
+        return _native.Stack(_native.OPS[self._unfrozen._op.operator.name], layers, named)
+
+    def _state_shapes(self: Any, batch_size: int) -> list[tuple[int, ...]]:
+        if self.bidirectional or self.reverse:
+            setting = "bidirectional" if self.bidirectional else "reverse"
+            raise ValueError(
+                f"a layer with {setting}=True cannot stream: its backward direction starts from "
+                "the last frame, which has not come yet"
+            )
+        widths = self._cell.state_widths(self._sizes(self.input_size))
+        return [(self.num_layers, batch_size, width) for width in widths]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        del state["_stack"]
+        return _blank, (self._unfrozen,), state
+
+
+class FrozenRNN(FrozenSequenceLayer, nn.RNN):  # type: ignore[misc]
+    _unfrozen = nn.RNN
+    forward = _with_shortcut(nn.RNN.forward, 1)
+
+
+class FrozenGRU(FrozenSequenceLayer, nn.GRU):  # type: ignore[misc]
+    _unfrozen = nn.GRU
+    forward = _with_shortcut(nn.GRU.forward, 1)
+
+
+class FrozenLSTM(FrozenSequenceLayer, nn.LSTM):  # type: ignore[misc]
+    _unfrozen = nn.LSTM
+    forward = _with_shortcut(nn.LSTM.forward, 2)
+
+
+class FrozenSVDF(FrozenSequenceLayer, nn.SVDF):  # type: ignore[misc]
+    _unfrozen = nn.SVDF
+    forward = _with_shortcut(nn.SVDF.forward, 1)
+
+    @staticmethod
+    def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
+        features = _packed({"weights_feature": layer.weights_feature}, dtype, layer.rank)
+        # The time filter is no matrix product.
+        return features | _packed({"weights_time": layer.weights_time, "bias": layer.bias}, None)
+
+    def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
+        return [(batch_size, self._state_size())]
+
+
+# What `freeze` packs: these classes and their subclasses.
+FROZEN: dict[type, type[FrozenLayer]] = {
+    kind._unfrozen: kind for kind in (FrozenRNN, FrozenGRU, FrozenLSTM, FrozenSVDF)
+}
+
+
+def _packed(
+    weights: dict[str, Tensor | None], dtype: torch.dtype | None, interleave: int = 1
+) -> dict[str, Weight]:
+    """Float32 copies, with the matrices packed if there is a `dtype`."""
+    results: dict[str, Weight] = {}
+    for name, weight in weights.items():
+        if weight is None:
+            continue
+        weight = weight.detach().to("cpu", torch.float32)
+        if weight.dim() != 2 or dtype is None:
+            results[name] = weight.clone(memory_format=torch.contiguous_format)
+        elif dtype == torch.int8 and weight.shape[1] > MAX_INT8_DEPTH:
+            raise ValueError(
+                f"{name} may have at most {MAX_INT8_DEPTH} columns in int8, got {weight.shape[1]}"
+            )
+        else:
+            results[name] = PackedMatrix.of(weight, dtype, interleave)
+    return results
+
+
+@functools.cache
+def frozen_class(unfrozen: type) -> Any:
+    """A user's subclass needs a class made for it, whose `super()` reaches the frozen one."""
+    if unfrozen in FROZEN:
+        return FROZEN[unfrozen]
+    frozen = next(FROZEN[base] for base in unfrozen.__mro__ if base in FROZEN)
+    members = {"_unfrozen": unfrozen, "__module__": __name__}
+    return type(f"Frozen{unfrozen.__name__}", (unfrozen, frozen), members)
 
 
 def _blank(unfrozen: type) -> FrozenLayer:

@@ -6,9 +6,10 @@ which passing their weights and options would take longer than the arithmetic.
 """
 
 import ctypes
+import functools
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +42,24 @@ def check_frozen_call(input: Tensor, name: str, *states: Tensor | None) -> None:
     else:
         asks = autograd.is_differentiated(*tensors)
     if asks:
-        raise RuntimeError(
-            "a frozen layer has no gradient, but got a tensor that asks for one: call it under "
-            "torch.no_grad(), or differentiate the model that it was frozen from"
-        )
+        _refuse_gradient()
+
+
+def _refuse_gradient(*_: Any) -> None:
+    raise RuntimeError(
+        "a frozen layer has no gradient, but got a tensor that asks for one: call it under "
+        "torch.no_grad(), or differentiate the model that it was frozen from"
+    )
+
+
+class _NoGradient(torch.autograd.Function):
+    """An exported program skips the layer's checks. Its op runs, and refuses a backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(run())
+
+    backward = jvp = staticmethod(_refuse_gradient)  # type: ignore[assignment]
 
 
 class FrozenOp:
@@ -64,7 +79,7 @@ class FrozenOp:
             lambda *args: fake.forward(operator, with_matrices(*args))[:-1],
             lambda *args: flops.forward(operator, with_matrices(*args)),
         )
-        RULES.impl(self._op, torch.library.fallthrough_kernel, "Autograd")
+        RULES.impl(self._op, self._autograd_kernel, "Autograd", with_keyset=True)
         self._run = runner(self._op)
         self._prepare = _declining(f"_{operator.name}_prepare", [])
 
@@ -77,13 +92,26 @@ class FrozenOp:
         input, _, states, _ = precision.autocast(input, [], states)
         check_frozen_call(input, "input", *states)
         arguments = self._arguments(input, weights, states, named)
-        return self._op(*arguments) if traced else self._run(*arguments)
+        if traced:
+            return self._op(*arguments)
+        with _compat.below_autograd():
+            return self._run(*arguments)
+
+    def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
+        run = functools.partial(_compat.call_below_autograd, self._op, keys, *args)
+        input, weights, states = args[2:5]
+        if autograd.is_differentiated(input, *weights, *states):
+            return list(_NoGradient.apply(run, input, *weights, *states))
+        return run()
 
     def prepare(self, stack: int, weights: Weights, named: Mapping[str, Any]) -> None:
         first: Any = weights[0]
         no_steps = torch.empty(0, 0, first.depth, dtype=torch.float32, device="cpu")
         states = [None] * len(self._unfrozen.operator.states)
-        self._prepare(stack, *self._arguments(no_steps, weights, states, named))
+        code, shapes, input, tensors, *rest = self._arguments(no_steps, weights, states, named)
+        # The stack checks sizes once, so it gets tensors whose `data` nobody can replace.
+        own = [None if tensor is None else tensor.detach() for tensor in tensors]
+        self._prepare(stack, code, shapes, input, own, *rest)
 
     def _arguments(
         self, input: Tensor, weights: Weights, states: Sequence[Any], named: Mapping[str, Any]
@@ -91,7 +119,7 @@ class FrozenOp:
         code, shapes, tensors = 0, [], []
         for weight in weights:
             if isinstance(weight, PackedMatrix):
-                code = DTYPES.index(weight.dtype)
+                code = DTYPES[weight.dtype]
                 shapes += [weight.rows, weight.depth]
                 tensors.append(weight.words)
             else:

@@ -33,8 +33,12 @@ class Layer(torch.nn.Module):
 
     def _weights(self, names: Sequence[str | None]) -> list[Tensor | None]:
         # Module.__getattr__ is slow beside one step, but parametrized weights need it.
-        own = _compat.own_parameters(self)
+        own, hiding = _compat.own_parameters(self), self.__dict__
         return [
-            None if name is None else own[name] if name in own else getattr(self, name)
+            None
+            if name is None
+            else own[name]
+            if name in own and name not in hiding
+            else getattr(self, name)
             for name in names
         ]

@@ -1,0 +1,87 @@
+"""Finds and replaces what a model holds besides its children, at any depth of its attributes."""
+
+import dis
+import gc
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# What these refer to is the rest of the program, or of the training.
+_OUTSIDE = (type, ModuleType, FrameType, logging.Logger, torch.optim.Optimizer)
+
+
+def held_by(root: Any) -> tuple[list[Any], dict[int, list[int]]]:
+    """Every object that `root` leads to, and for each one's id the ids of those that hold it."""
+    found, holders = [root], {id(root): list[int]()}
+    for holder in found:
+        for part in filter(gc.is_tracked, _parts(holder)):
+            if id(part) not in holders:
+                found.append(part)
+            holders.setdefault(id(part), []).append(id(holder))
+    return found, holders
+
+
+def _parts(value: Any) -> list[Any]:
+    # By type, since isinstance fails on a proxy whose object is gone.
+    kind = type(value)
+    if issubclass(kind, _OUTSIDE):
+        return []
+    if issubclass(kind, Tensor):
+        return list(vars(value).values())
+    if kind is FunctionType:
+        own = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        return own + list(global_members(value).values())
+    return gc.get_referents(value)
+
+
+def global_members(function: Any) -> dict[str, Any]:
+    """The modules and tensors among the global variables that a function reads."""
+    return {
+        each.argval: function.__globals__[each.argval]
+        for code in _with_inner(function.__code__)
+        if any(_is_member(function, name) for name in code.co_names)  # spares reading most code
+        for each in dis.get_instructions(code)
+        if each.opname == "LOAD_GLOBAL" and _is_member(function, each.argval)
+    }
+
+
+def _is_member(function: Any, name: str) -> bool:
+    return issubclass(type(function.__globals__.get(name)), (torch.nn.Module, Tensor))
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _with_inner(constant)
+
+
+def changed(value: Any, change: Callable[[Any], Any]) -> Any:
+    """change(value), or a tuple of its items so changed."""
+    if type(value) is not tuple:
+        return change(value)
+    items = tuple(changed(item, change) for item in value)
+    return value if all(map(operator.is_, items, value)) else items
+
+
+def change_in(holder: Any, change: Callable[[Any], Any]) -> None:
+    """Applies `change` to its own items, attributes or arguments, in place."""
+    kind = type(holder)
+    if issubclass(kind, (dict, list)):
+        for key, item in [*(dict.items(holder) if issubclass(kind, dict) else enumerate(holder))]:
+            if (new := changed(item, change)) is not item:
+                holder[key] = new
+    elif kind is CellType and holder != CellType():
+        holder.cell_contents = changed(holder.cell_contents, change)
+    elif kind is partial:
+        change_in(holder.keywords, change)
+        function, args = changed((holder.func, holder.args), change)
+        holder.__setstate__((function, args, holder.keywords, vars(holder)))
+    if kind.__dictoffset__ and not issubclass(kind, _OUTSIDE):
+        change_in(object.__getattribute__(holder, "__dict__"), change)

@@ -1,0 +1,207 @@
+"""How any frozen layer holds, saves and guards its weights.
+
+Each weight lies in a buffer, `packed_NAME`, so an exported program has it in its state dict. An
+empty parameter keeps the weight's name. It tells `next(model.parameters())` the dtype and device,
+and shows when code has put another tensor in the weight's place.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torch_ext import _compat
+from torch_ext._checks import checked_size
+from torch_ext.frozen import _native
+from torch_ext.frozen._packing import PackedMatrix, narrow
+from torch_ext.frozen._read_only import REFUSAL, read_only
+from torch_ext.frozen._stream import Stream
+
+Weight = PackedMatrix | Tensor
+
+_PACKED = "packed_"
+_SCALE, _COLUMN_SCALE = "_scale", "_column_scale"  # end the keys of an int8 matrix's scales
+
+
+class FrozenLayer(_compat.StoresItself):
+    """The base of the layers that `torch_ext.freeze` makes.
+
+    A weight's attribute gives a read-only float32 copy. `frozen_dtype` is that of the matrices.
+    """
+
+    _unfrozen: ClassVar[Any]
+    frozen_dtype: torch.dtype
+    _frozen: dict[str, Weight]
+    # The weights that the model holds elsewhere too, with the values that they must keep.
+    _tied: dict[str, tuple[Tensor, Tensor | None]]
+    _stack: _native.Stack
+    _prepared_buffers: list[Tensor]
+
+    def stream(self, batch_size: int = 1) -> Stream:
+        """An object that keeps the state of `batch_size` sequences and takes a frame per call."""
+        return Stream(self, checked_size(batch_size, "batch_size"))
+
+    def train(self, mode: bool = True) -> Any:
+        """Stays in eval mode."""
+        return super().train(False)
+
+    def reset_parameters(self) -> None:
+        raise RuntimeError(REFUSAL)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, dtype={self.frozen_dtype}"
+
+    # Each kind of layer has its own version of the next three.
+
+    @staticmethod
+    def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
+        """Each weight of an unfrozen or a frozen layer, as the kernels take it."""
+        raise NotImplementedError
+
+    def _new_stack(self) -> _native.Stack:
+        raise NotImplementedError
+
+    def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
+        """Those of a stream. The batch's dim is the last but one."""
+        raise NotImplementedError
+
+    def _hold(self, weights: dict[str, Weight]) -> None:
+        vars(self).update(_frozen=weights, _tied={})
+        for name, weight in weights.items():
+            vars(self).pop(name, None)
+            _compat.own_buffers(self).pop(name, None)
+            _compat.own_buffers(self)[_PACKED + name] = _memory(weight)
+            empty = torch.empty(0, dtype=torch.float32, device="cpu")
+            _compat.own_parameters(self)[name] = torch.nn.Parameter(empty, requires_grad=False)
+
+    def _prepare(self) -> None:
+        self._prepared_buffers = list(_compat.own_buffers(self).values())
+        self._stack = self._new_stack()
+
+    def _weights(self, names: Sequence[str | None]) -> list[Any]:
+        self._check_unwritten()
+        return [self._weight(name) if name in self._frozen else None for name in names]
+
+    def _weight(self, name: str) -> Weight:
+        """From its buffer, which tracing and functional_call replace."""
+        weight, buffers = self._frozen[name], _compat.own_buffers(self)
+        if _PACKED + name not in buffers:  # while a hook of load_state_dict runs
+            return weight
+        memory = buffers[_PACKED + name]
+        if isinstance(weight, Tensor):
+            return memory
+        return PackedMatrix(weight.rows, weight.depth, weight.dtype, weight.interleave, memory)
+
+    def _check_unwritten(self) -> None:
+        parameters = _compat.own_parameters(self)
+        for name in self._frozen:
+            if name not in parameters or parameters[name].numel() or name in self.__dict__:
+                raise RuntimeError(f"{name} was replaced, but {REFUSAL}")
+        if self._tied and not torch.compiler.is_compiling():
+            for name, (tied, values) in self._tied.items():
+                if values is None:
+                    self._tied[name] = tied, tied.detach().clone()
+                elif not torch.equal(tied.to(values), values):
+                    raise RuntimeError(f"a tensor that is tied to {name} changed, but {REFUSAL}")
+
+    def _is_as_prepared(self) -> bool:
+        """Whether `_stack` has the weights that a call must use."""
+        self._check_unwritten()
+        return all(map(operator.is_, _compat.own_buffers(self).values(), self._prepared_buffers))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("_frozen", ()):
+            return super().__getattr__(name)
+        weight = self._weight(name)
+        values = weight.clone() if isinstance(weight, Tensor) else weight.widened()
+        return values if torch.compiler.is_compiling() else read_only(values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.removeprefix(_PACKED) in self._frozen:
+            raise AttributeError(f"{name} is frozen: {REFUSAL}")
+        # The packing, the stack and its streams all depend on the settings.
+        if "_stack" in vars(self) and name in (*self._unfrozen._defaults(), "frozen_dtype"):
+            raise AttributeError(f"{name} is frozen: change the original, and freeze a new copy")
+        if name == "training":
+            value = False
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_tied" not in state:  # 0.2.0 saved it
+            for weight in self._frozen.values():
+                if isinstance(weight, PackedMatrix):
+                    weight.make_room_for_column_scales()
+            self._hold(self._frozen)
+        self._prepare()
+
+    def _kept_apart(self) -> list[str]:
+        return [key for name in self._frozen for key in (name, _PACKED + name)]
+
+    def _apply_to_weights(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Only what works in place has an effect: `share_memory` does, `to` and `half` do not."""
+        for weight in self._frozen.values():
+            function(_memory(weight))
+
+    def _save_weights(self, prefix: str) -> Mapping[str, Tensor]:
+        entries = {}
+        for name, weight in self._frozen.items():
+            key = prefix + name
+            values, *scales = (weight.clone(),) if isinstance(weight, Tensor) else weight.stored()
+            # A float layer would take the integers for its weights, if they had its shape.
+            entries[key] = values[None] if scales else values
+            entries |= zip((key + _SCALE, key + _COLUMN_SCALE), scales, strict=False)
+        return {key: read_only(value) for key, value in entries.items()}
+
+    def _load_weights(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    ) -> None:
+        for name, weight in self._frozen.items():
+            if prefix + name not in state:
+                missing.append(prefix + name)
+                continue
+            try:
+                _load(weight, prefix + name, state)
+            except ValueError as error:
+                errors.append(str(error))
+            if name in self._tied:  # its other holder is loaded before or after
+                self._tied[name] = self._tied[name][0], None
+
+
+def _memory(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.words
+
+
+def _load(weight: Weight, key: str, state: dict[str, Any]) -> None:
+    """Takes its entries out of `state`. A float matrix is narrowed, as when it is frozen."""
+
+    def take(key: str, shape: tuple[int, ...], also: torch.dtype | None = None) -> Tensor:
+        value = state.pop(key, None)
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{key} must be a tensor, got {type(value).__name__}")
+        if value.shape != shape or not (value.is_floating_point() or value.dtype == also):
+            raise ValueError(
+                f"{key} must have shape {list(shape)} and a float dtype or the frozen one, "
+                f"got {list(value.shape)} and {value.dtype}"
+            )
+        return value.detach().cpu()
+
+    if isinstance(weight, Tensor):
+        weight.copy_(take(key, weight.shape))
+        return
+    rows, depth, dtype = weight.rows, weight.depth, getattr(state[key], "dtype", None)
+    if dtype != torch.int8 and key + _SCALE in state:
+        raise ValueError(f"{key} must be int8, since it has scales, got {dtype}")
+    if dtype != torch.int8 or weight.dtype != torch.int8:
+        weight.store(*narrow(take(key, (rows, depth)), weight.dtype))
+        return
+    if state[key].dim() == 2:  # as 0.2.0 saved it
+        state[key] = state[key][None]
+        state.setdefault(key + _COLUMN_SCALE, torch.ones(depth, device="cpu"))
+    values, scales = take(key, (1, rows, depth), dtype)[0], take(key + _SCALE, (rows,))
+    columns = take(key + _COLUMN_SCALE, (depth,)).float()
+    if not (columns > 0).all():
+        raise ValueError(f"{key + _COLUMN_SCALE} must be positive, got {columns.min().item()}")
+    weight.store(values, scales.float().contiguous(), columns)
