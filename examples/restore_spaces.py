@@ -23,7 +23,8 @@ import torch_ext
 EMBEDDING, HIDDEN, BATCH = 32, 96, 32
 MIN_WORDS, MAX_CHARACTERS, MIN_SENTENCES = 3, 200, 20
 TIMED_STEPS, TIMED_PASSES = 20, 5
-FROZEN_DTYPES = ("float32", "bfloat16", "int8")
+# How far a frozen copy's scores may be from the model's, as a share of their norm.
+FROZEN_DTYPES = {"float32": 1e-5, "bfloat16": 0.01, "int8": 0.03}
 CELL_OPTIONS = ("recurrent_dropout", "zoneout", "layer_norm", "layer_norm_eps")
 
 
@@ -106,8 +107,12 @@ def train(model: torch.nn.Module, batches: list[Batch], epochs: int) -> None:
 
 
 @torch.no_grad()
+def all_scores(model: torch.nn.Module, batches: list[Batch]) -> Tensor:
+    return torch.cat([model(batch.characters) for batch in batches])
+
+
 def f1_score(model: torch.nn.Module, batches: list[Batch]) -> float:
-    predicted = torch.cat([model(batch.characters) > 0 for batch in batches])
+    predicted = all_scores(model, batches) > 0
     actual = torch.cat([batch.ends_word > 0 for batch in batches])
     return float(2 * (predicted & actual).sum() / (predicted.sum() + actual.sum()))
 
@@ -156,11 +161,16 @@ def show_frozen(model: torch.nn.Module, plain: torch.nn.Module, sentences: list[
     batches = make_batches(sentences, "cpu")
     frozen = {name: torch_ext.freeze(model, getattr(torch, name)) for name in FROZEN_DTYPES}
     theirs, *times = seconds_per_pass([copy.deepcopy(plain).cpu(), *frozen.values()], batches)
+    scores = all_scores(copy.deepcopy(model).cpu(), batches)
     for (name, each), ours in zip(frozen.items(), times, strict=True):
+        error = float((all_scores(each, batches) - scores).norm() / scores.norm())
         print(
             f"frozen in {name}: F1 {f1_score(each, batches):.4f}, {1e3 * ours:.1f} ms for the "
-            f"held-out sentences on the CPU ({theirs / ours:.1f}x torch.nn)"
+            f"held-out sentences on the CPU ({theirs / ours:.1f}x torch.nn), "
+            f"scores off by {error:.1e}"
         )
+        if not error <= FROZEN_DTYPES[name]:
+            raise SystemExit(f"the copy frozen in {name} does not match the model")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -41,7 +41,8 @@ def test_restore_spaces_learns(restore, device):
     printed = restore(TEXT.encode(), "--device", device.type, epochs=30)
     assert "22 training and 2 held-out" in printed and "held-out F1: 1.000" in printed
     assert re.search(r"[\d.]+ ms with torch_ext, [\d.]+ ms with torch.nn", printed)
-    assert len(re.findall(r"frozen in \w+: F1 1.0000, [\d.]+ ms", printed)) == 3
+    errors = re.findall(r"frozen in \w+: F1 1.0000, [\d.]+ ms.* scores off by (\S+)", printed)
+    assert len(errors) == 3 and float(errors[0]) < 1e-5 < float(errors[2]) < 0.03
 
 
 def test_restore_spaces_takes_the_cell_s_options(restore, load, capsys, monkeypatch):
