@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ext._ops import library
+from torch_ext import _library as library
 
 _HERE = Path(__file__).parent
 

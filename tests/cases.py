@@ -13,7 +13,7 @@ from torch_ext import Activation, _ops, reference
 from torch_ext._activations import DEFAULTS, NAMES, encode_one
 from torch_ext.cells import CELLS, OPERATORS
 from torch_ext.cells.cell import Sizes
-from torch_ext.cells.operator import BIDIRECTIONAL
+from torch_ext.cells.operator import BIDIRECTIONAL, LAYOUT
 
 OPS = tuple(OPERATORS)
 FORMS = ("dense", "lengths", "jagged", "holes", "packed")
@@ -147,7 +147,8 @@ def _cell(cell, draw, batch, leading, features, plain):
     count = 2 if options["direction"] == BIDIRECTIONAL else 1
     if not plain:
         options["activations"] = draw.activations(count * len(cell.activations))
-    for name, default in cell.options.items():
+    defaults = {k: v for k, v in cell.Call()._asdict().items() if k not in LAYOUT}
+    for name, default in defaults.items():
         if isinstance(default, bool):
             options[name] = draw.flag(0.15 if name == "final_only" else 0.4)
         elif name.endswith("clip") and not plain:
@@ -166,7 +167,7 @@ def _cell(cell, draw, batch, leading, features, plain):
     )
     if layer.layer_norm == "ba" and "linear_before_reset" in options:
         options["linear_before_reset"] = True
-    if "layer_norm_eps" in cell.options and (plain or draw.flag()):
+    if "layer_norm_eps" in defaults and (plain or draw.flag()):
         # With a small one, Ba's norm of a zero state magnifies rounding hundreds of times.
         options["layer_norm_eps"] = draw.random.uniform(0.05, 0.2)
     sums = len(cell.gates(cell.Call(**options))) * cells

@@ -2,7 +2,7 @@ import pytest
 import torch
 from cuda_host.host import ON_HOST
 
-from torch_ext._ops import library
+from torch_ext import _library as library
 
 
 def pytest_report_header():

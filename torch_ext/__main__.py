@@ -7,7 +7,7 @@ import sys
 import torch
 
 from torch_ext import __version__, _self_check
-from torch_ext._ops import library
+from torch_ext import _library as library
 
 parser = argparse.ArgumentParser(prog="python -m torch_ext", description=__doc__)
 parser.add_argument(

@@ -32,7 +32,7 @@ const Features kFeatures = find_features();
 
 }  // namespace torch_ext::cpu
 
-// For torch_ext/_ops/library.py: bit 0 is bfloat16, and bit 1 is int8.
+// For torch_ext/_library.py: bit 0 is bfloat16, and bit 1 is int8.
 extern "C" TE_EXPORTED int torch_ext_dot_products() {
   return torch_ext::cpu::kFeatures.bfloat16_dot + 2 * torch_ext::cpu::kFeatures.int8_dot;
 }

@@ -11,13 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import torch_ext
 from torch_ext.cells import CELLS, OPERATORS
+from torch_ext.cells.operator import LAYOUT
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_the_declaration_matches_the_schema(name):
-    schema = torch_ext._ops.BY_NAME[name].inference._schema
-    declared = list(OPERATORS[name].Call()._asdict().items())
-    assert [(each.name, each.default_value) for each in schema.arguments] == declared
+def test_every_op_describes_a_batch_alike(name):
+    assert [*OPERATORS[name].Call()._asdict().items()][3:8] == [*LAYOUT.items()]
 
 
 def flops(function, *args, **kwargs):

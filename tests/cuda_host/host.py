@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from torch_ext._ops import library
+from torch_ext import _library as library
 
 ON_HOST = library.INSTRUCTION_SET == "cuda_host"
 host_only = pytest.mark.skipif(not ON_HOST, reason="test_backends.py runs this")

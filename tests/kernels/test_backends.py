@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_ext._ops import library
+from torch_ext import _library as library
 
 pytestmark = pytest.mark.backends
 TESTS = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext import _compat
-from torch_ext._ops.library import RULES, explain_missing_cuda
+from torch_ext._library import RULES, arguments_of, explain_missing_cuda
 
 _MAY_STAY_ON_THE_HOST = ("lengths", "offsets", "batch_sizes")
 NO_TORCHSCRIPT = (
@@ -27,7 +27,7 @@ def native_op(
     packet = getattr(torch.ops.torch_ext, name)
     op = packet.default
     explain_missing_cuda(name)
-    torch.library.register_fake(op, _on_one_device(op, fake))
+    torch.library.register_fake(op, _on_one_device([*arguments_of(name)], fake))
     register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
     # The kernels cannot see these marks, and torch's own fallbacks pass over lists of tensors.
     for key in ("Conjugate", "Negative", "ZeroTensor"):
@@ -63,9 +63,8 @@ def resolved(value: Any) -> Any:
     return value.resolve_conj().resolve_neg()
 
 
-def _on_one_device(op: Any, fake: Callable[..., Any]) -> Callable[..., Any]:
+def _on_one_device(names: list[str], fake: Callable[..., Any]) -> Callable[..., Any]:
     """One meta argument sends a call to `fake`, whose results would pass for real ones."""
-    names = [argument.name for argument in _compat.schema(op).arguments]
     data = "input" if "input" in names else names[0]
 
     def checked(*args: Any) -> Any:

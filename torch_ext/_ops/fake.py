@@ -1,20 +1,43 @@
 """What stands in for the sequence ops' kernels on fake and meta tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ext.cells.operator import Call, Operator, Shapes
+from torch_ext._compat import outside_tracing
+from torch_ext.cells.operator import LAYOUT, Call, Operator, Shapes
 
 
-def forward(operator: Operator, call: Call) -> list[Tensor]:
-    """The results, and last what is saved for the backward pass."""
+def results(operator: Operator, call: Call) -> list[Tensor]:
     input, shapes = call.input, checked_shapes(operator, call)
     output, *others = (input.new_empty((*input.shape[:-1], n)) for n in shapes.sequence_widths)
-    saved = input.new_empty(shapes.saved, dtype=torch.promote_types(input.dtype, torch.float32))
-    return [output, *(input.new_empty(shape) for shape in shapes.states), *others, saved]
+    return [output, *(input.new_empty(shape) for shape in shapes.states), *others]
+
+
+def forward(operator: Operator, call: Call, kernel: Callable[..., list[Tensor]]) -> list[Tensor]:
+    """The results, and last what is saved for the backward pass, whose width only C++ knows."""
+    input, own = call.input, results(operator, call)
+    batch, rows = own[1].shape[-2], prod(input.shape[:-1])
+    shape = operator.saved_shape(batch, rows, partial(_saved_for, kernel, call))
+    return [*own, input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))]
+
+
+def _saved_for(kernel: Callable[..., list[Tensor]], call: Call, steps: int, batch: int) -> Any:
+    """Runs the real op on the CPU. Without steps, it never touches the weights' memory."""
+
+    def blank(*shape: int) -> Tensor:
+        return torch.empty([*map(int, shape)], dtype=torch.float32, device="cpu")
+
+    with outside_tracing():
+        plain: Any = {k: None for k, v in call._asdict().items() if isinstance(v, Tensor)}
+        plain |= {**LAYOUT, "operands": 0, "longest": 0, "states": [None] * len(call.states)}
+        plain["weights"] = [None if w is None else blank(*w.shape) for w in call.weights]
+        plain["input"] = blank(steps, batch, call.weights[0].shape[-1])
+        return kernel(*call._replace(**plain))[-1].shape
 
 
 def backward(call: Call, wants_input: bool, wants_weights: bool) -> list[Tensor]:
@@ -36,7 +59,7 @@ def checked_shapes(operator: Operator, call: Call) -> Shapes:
         batch = call.offsets.shape[0] - 1
     else:
         batch = input.shape[0 if call.batch_first else 1]
-    shapes = operator.shapes(call, batch, input.shape[0] * (input.shape[1] if dense else 1))
+    shapes = operator.shapes(call, batch)
     for index, state in enumerate(call.states):
         kind = "initial" if index < len(shapes.states) else "reset"
         _check(state, f"the {kind} state", shapes.states[index % len(shapes.states)])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat
+from torch_ext._library import RULES
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import native_op, runner
 from torch_ext._ops.eager import eager_apply
-from torch_ext._ops.library import RULES
 
 
 class LinearOp:

@@ -14,10 +14,10 @@ from torch.compiler import is_compiling
 
 from torch_ext import _compat
 from torch_ext._compat import any_autocast_enabled, in_forward_mode, transforms_active
+from torch_ext._library import RULES
 from torch_ext._ops import autograd, fake, flops, precision, vmap
 from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
-from torch_ext._ops.library import RULES
-from torch_ext.cells.operator import TENSORS, Operator
+from torch_ext.cells.operator import Operator
 
 OptionalTensors = Sequence[Tensor | None]
 
@@ -45,7 +45,7 @@ class Positional:
 class SequenceOp:
     def __init__(self, operator: Operator, reference: Callable[..., list[Tensor]]) -> None:
         self.operator, self.reference, name = operator, reference, operator.name
-        self.positional = Positional(operator, operator.Call._fields[len(TENSORS) :])
+        self.positional = Positional(operator, operator.Call._fields[3:])
 
         def forward(rule: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *args: rule(operator, operator.Call(*args))
@@ -55,10 +55,11 @@ class SequenceOp:
                 operator.Call(*args), wants_input, wants_weights
             )
 
-        results, count = forward(lambda *both: fake.forward(*both)[:-1]), forward(flops.forward)
+        results, count = forward(fake.results), forward(flops.forward)
         self.public = native_op(name, results, count)
         self.inference = native_op(f"_{name}_inference", results, count)
-        self.forward = native_op(f"_{name}_forward", forward(fake.forward), count)
+        with_saved = forward(lambda _, call: fake.forward(operator, call, self.forward))
+        self.forward: Any = native_op(f"_{name}_forward", with_saved, count)
         self.backward = native_op(
             f"_{name}_backward",
             backward(fake.backward),

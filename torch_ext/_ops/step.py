@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat import any_autocast_enabled, bare_apply, schema, transforms_active
+from torch_ext._library import RULES
 from torch_ext._ops import autograd, fake, flops
 from torch_ext._ops.common import native_op, runner
-from torch_ext._ops.library import RULES
 from torch_ext._ops.sequence import OptionalTensors, Positional, SequenceOp
 from torch_ext._ops.vmap import any_legacy_batched
-from torch_ext.cells.operator import TENSORS, Call
+from torch_ext.cells.operator import Call
 
 
 class StepOp:
@@ -78,17 +78,17 @@ def _register(op: SequenceOp) -> tuple[Positional, Any, Any]:
     """The two ops' rules are those of a sequence of one step."""
     cell, name = op.operator, f"_{op.operator.name}_step"
     names = [each.name for each in schema(getattr(torch.ops.torch_ext, name).default).arguments]
-    positional = Positional(cell, names[1 + len(TENSORS) :])
+    positional = Positional(cell, names[1 + 3 :])
 
     def call(input: Tensor, weights: Any, states: Any, *rest: Any) -> Call:
         return cell.Call(input.unsqueeze(0), weights, _deeper(states), **positional.named(rest))
 
     def fake_forward(saves: bool, *args: Any) -> list[Tensor]:
-        _, *finals, saved = fake.forward(cell, call(*args))
+        _, *finals, saved = fake.forward(cell, call(*args), op.forward)
         return [final.new_empty(final.shape[1:]) for final in finals] + [saved] * saves
 
     def fake_backward(_: Any, saved: Tensor, of_input: bool, of_weights: bool, *args: Any) -> Any:
-        return fake.backward(cell.Call(*args[: len(TENSORS)]), of_input, of_weights)
+        return fake.backward(cell.Call(*args[:3]), of_input, of_weights)
 
     def flops_backward(_: Any, saved: Tensor, of_input: bool, of_weights: bool, *args: Any) -> int:
         return flops.backward(cell, call(*args), of_input, of_weights)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_ext._ops.library import CUDA_PROBLEM
+from torch_ext._library import CUDA_PROBLEM
 from torch_ext._switch import registry
 
 # Where we have been measured ahead of torch's own kernels.

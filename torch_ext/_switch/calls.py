@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_ext import _compat, _ops
 from torch_ext._activations import encode
+from torch_ext._library import dot_products
 from torch_ext._ops.layers import run_layers
-from torch_ext._ops.library import dot_products
 from torch_ext._ops.step import StepOp
 from torch_ext._switch.dtypes import autocast_dtypes
 from torch_ext.cells import CELLS

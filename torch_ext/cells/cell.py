@@ -1,4 +1,4 @@
-"""What a recurrent cell declares, besides an operator's names: its step, record and ONNX node."""
+"""What a recurrent cell declares, besides an operator's names: its step and its ONNX node."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,27 +7,28 @@ from torch import Tensor
 
 from torch_ext._activations import encode, encode_limit
 from torch_ext._checks import checked_probability
-from torch_ext.cells.operator import BIDIRECTIONAL, HINTS, Call, Operator, Shapes, Weight, Weights
+from torch_ext.cells.operator import (
+    BIDIRECTIONAL,
+    Call,
+    Operator,
+    SavedFor,
+    Shapes,
+    Weight,
+    Weights,
+)
 
 Function = Callable[[Tensor], Tensor]
 # step(x [B, I], h, states) gives the next states, of which the first is the output. h is the first
 # state as the recurrent product sees it, which is after recurrent dropout.
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
-# The first slots and the last options of every cell.
+# The first slots of every cell.
 COMMON_WEIGHTS = (
     Weight("weight_ih", ("sums", "features")),
     Weight("weight_hh", ("sums", "outputs")),
     Weight("bias_ih", ("sums",), lambda layer: layer.bias),
     Weight("bias_hh", ("sums",), lambda layer: layer.bias),
 )
-COMMON_OPTIONS = {
-    **HINTS,
-    "dropout_mask": None,
-    "recurrent_dropout": 0.0,
-    "zoneout_mask": None,
-    "zoneout": None,
-}
 
 
 class Sizes(NamedTuple):
@@ -71,10 +72,6 @@ class Cell(Operator):
         """The equations in plain PyTorch. It reads only the options of `call`."""
         raise NotImplementedError
 
-    def record_width(self, sizes: Sizes, w: Weights) -> int:
-        """How many numbers the cell's header in csrc/cells keeps for a step's backward pass."""
-        raise NotImplementedError
-
     def returned(self, call: Call) -> int:
         """How many of the states come back for every step. With none, the output has width 0."""
         return 1
@@ -112,11 +109,13 @@ class Cell(Operator):
     def state_widths(self, sizes: Sizes) -> list[int]:
         return [sizes.outputs, sizes.cells][: len(self.states)]
 
-    def shapes(self, call: Call, batch: int, rows: int) -> Shapes:
-        count, sizes = self.direction_count(call), self.sizes(call)
-        widths = self.state_widths(sizes)
+    def shapes(self, call: Call, batch: int) -> Shapes:
+        count, widths = self.direction_count(call), self.state_widths(self.sizes(call))
         return Shapes(
             [count * width for width in widths[: self.returned(call)]] or [0],
             [(count, batch, width) for width in widths],
-            (count, rows, self.record_width(sizes, self.directions(call)[0])),
         )
+
+    def saved_shape(self, batch: int, rows: int, saved_for: SavedFor) -> tuple[int, ...]:
+        directions, _, record_width = saved_for(0, 0)
+        return directions, rows, record_width

@@ -5,33 +5,15 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext.cells.bounds import clip
-from torch_ext.cells.cell import (
-    COMMON_OPTIONS,
-    COMMON_WEIGHTS,
-    Cell,
-    Function,
-    OnnxNode,
-    Sizes,
-    Step,
-)
-from torch_ext.cells.layer_norm import BA_WEIGHTS, STATISTICS, checked_eps, is_ba, product
-from torch_ext.cells.operator import FORWARD, Call, Weights
+from torch_ext.cells.cell import COMMON_WEIGHTS, Cell, Function, OnnxNode, Step
+from torch_ext.cells.layer_norm import BA_WEIGHTS, checked_eps, is_ba, product
+from torch_ext.cells.operator import Call, Weights
 
 
 class Gru(Cell):
     name, module = "gru", "GRU"
     weights = (*COMMON_WEIGHTS, *BA_WEIGHTS)
     activations = ("sigmoid", "tanh")
-    options = {
-        "direction": FORWARD,
-        "final_only": False,
-        "linear_before_reset": True,
-        "reset_gate_first": True,
-        "activations": None,
-        "clip": 0.0,
-        "layer_norm_eps": 0.0,
-        **COMMON_OPTIONS,
-    }
     onnx = OnnxNode("GRU", "zrh", flags={"linear_before_reset": "linear_before_reset"})
 
     def gates(self, call: Call) -> str:
@@ -62,10 +44,6 @@ class Gru(Cell):
             return [(1 - z) * n + z * states[0]]
 
         return step
-
-    def record_width(self, sizes: Sizes, w: Weights) -> int:
-        size = sizes.outputs
-        return 5 * size + (0 if w["weight_ln_ih"] is None else 2 * size + STATISTICS)
 
     def returned(self, call: Call) -> int:
         return 0 if call.final_only else 1

@@ -13,7 +13,6 @@ from torch_ext.cells.bounds import stays_positive
 from torch_ext.cells.operator import Call, Weight, Weights
 
 BA_EPS, NNAPI_EPS = 1e-5, 1e-8
-STATISTICS = 16  # the room in a record for a step's means and scales
 
 
 def is_ba(layer: Any) -> bool:

@@ -6,26 +6,17 @@ from torch.nn.functional import linear
 
 from torch_ext._activations import encode_limit
 from torch_ext.cells.bounds import clip
-from torch_ext.cells.cell import (
-    COMMON_OPTIONS,
-    COMMON_WEIGHTS,
-    Cell,
-    Function,
-    OnnxNode,
-    Sizes,
-    Step,
-)
+from torch_ext.cells.cell import COMMON_WEIGHTS, Cell, Function, OnnxNode, Step
 from torch_ext.cells.layer_norm import (
     BA_EPS,
     BA_WEIGHTS,
     NNAPI_EPS,
-    STATISTICS,
     checked_eps,
     is_ba,
     normalise,
     product,
 )
-from torch_ext.cells.operator import FORWARD, Call, Weight, Weights
+from torch_ext.cells.operator import Call, Weight, Weights
 
 
 class Lstm(Cell):
@@ -42,17 +33,6 @@ class Lstm(Cell):
     )
     states = ("h", "c")
     activations = ("sigmoid", "tanh", "tanh")
-    options = {
-        "direction": FORWARD,
-        "coupled": False,
-        "activations": None,
-        "clip": 0.0,
-        "cell_clip": 0.0,
-        "proj_clip": 0.0,
-        "layer_norm_eps": 0.0,
-        "return_cells": False,
-        **COMMON_OPTIONS,
-    }
     onnx = OnnxNode(
         "LSTM",
         "iofc",
@@ -103,15 +83,6 @@ class Lstm(Cell):
             return [h, c]
 
         return step
-
-    def record_width(self, sizes: Sizes, w: Weights) -> int:
-        extras = {
-            "weight_hr": sizes.outputs + sizes.cells,
-            "weight_ln": STATISTICS,
-            "weight_ln_ih": sizes.sums + sizes.cells + STATISTICS,
-        }
-        plain = sizes.sums + 2 * sizes.cells + sizes.outputs
-        return plain + sum(width for stem, width in extras.items() if w[stem] is not None)
 
     def returned(self, call: Call) -> int:
         return 2 if call.return_cells else 1

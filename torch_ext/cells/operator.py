@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torch_ext._library import arguments_of
+
 FORWARD, BACKWARD, BIDIRECTIONAL = range(3)
 
 # An operator's `Call`: the named tuple of all its op's arguments, with their defaults.
@@ -13,10 +15,10 @@ Call = Any
 # One direction's weights by stem, with None for those that it lacks.
 Weights = dict[str, Any]
 
-TENSORS = dict.fromkeys(("input", "weights", "states"))
+# The arguments that give a batch its form, as they are for a dense one that is time-major.
 LAYOUT = {**dict.fromkeys(("lengths", "offsets", "batch_sizes", "reset")), "batch_first": False}
-# What a backend may use to run faster. docs/architecture.md has their meaning.
-HINTS = {"operands": 0, "longest": 0}
+# saved_for(steps, batch) is the shape of what the kernel saves for a dense batch of those sizes.
+SavedFor = Callable[[int, int], Sequence[int]]
 
 
 class Weight(NamedTuple):
@@ -30,11 +32,10 @@ class Weight(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """Of an op's results: the output, the final states, further sequences, and what is saved."""
+    """Of an op's results: the output and further sequences, and the final states."""
 
     sequence_widths: list[int]
     states: list[tuple[int, ...]]
-    saved: tuple[int, ...]
 
 
 class Operator:
@@ -42,18 +43,21 @@ class Operator:
     weights: tuple[Weight, ...]  # in the order of the op's slots; the first multiplies the input
     required_slots: int  # those after them may be left off
     states: tuple[str, ...]
-    options: Mapping[str, Any]  # in the schema's order, with its defaults
     per_step: tuple[str, ...] = ("input", "reset")  # arguments with the input's leading dims
     per_sequence: Mapping[str, int]  # each argument's batch dim
 
     def __init__(self) -> None:
-        arguments = {**TENSORS, **LAYOUT, **self.options}
+        arguments = arguments_of(self.name)
         self.Call: Any = namedtuple("Call", arguments, defaults=arguments.values())  # type: ignore[misc]
         self.stems = tuple(weight.stem for weight in self.weights)
 
-    def shapes(self, call: Call, batch: int, rows: int) -> Shapes:
-        """The batch size and the rows may be symbolic. The weights' sizes are made concrete: their
-        products with a jagged batch's size would lead to guards that cannot be evaluated."""
+    def shapes(self, call: Call, batch: int) -> Shapes:
+        """The batch size may be symbolic. The weights' sizes are made concrete: their products
+        with a jagged batch's size would lead to guards that cannot be evaluated."""
+        raise NotImplementedError
+
+    def saved_shape(self, batch: int, rows: int, saved_for: SavedFor) -> tuple[int, ...]:
+        """Of what forward keeps for backward, for sizes that may be symbolic."""
         raise NotImplementedError
 
     def direction_count(self, call: Call) -> int:

@@ -6,8 +6,8 @@ from torch.nn.functional import linear
 
 from torch_ext._activations import encode
 from torch_ext.cells.bounds import clip
-from torch_ext.cells.cell import COMMON_OPTIONS, Cell, Function, OnnxNode, Sizes, Step
-from torch_ext.cells.operator import FORWARD, Call, Weights
+from torch_ext.cells.cell import Cell, Function, OnnxNode, Step
+from torch_ext.cells.operator import Call, Weights
 
 NONLINEARITIES = ("tanh", "relu")
 _RELU = encode(["relu"], 1, 1) or []
@@ -16,7 +16,6 @@ _RELU = encode(["relu"], 1, 1) or []
 class Rnn(Cell):
     name, module = "rnn", "RNN"
     activations = ("tanh",)
-    options = {"direction": FORWARD, "activations": None, "clip": 0.0, **COMMON_OPTIONS}
     onnx = OnnxNode("RNN", "h", activations=("relu", "sigmoid", "tanh"))
 
     def gates(self, call: Call) -> str:
@@ -30,9 +29,6 @@ class Rnn(Cell):
             return [function(clip(sums, call.clip))]
 
         return step
-
-    def record_width(self, sizes: Sizes, w: Weights) -> int:
-        return 2 * sizes.outputs
 
     def options_of(self, layer: Any, directions: int) -> dict[str, Any]:
         options, name = super().options_of(layer, directions), layer.nonlinearity

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch_ext.cells.operator import HINTS, Call, Operator, Shapes, Weight
+from torch_ext.cells.operator import Call, Operator, SavedFor, Shapes, Weight
 
 
 class SvdfSizes(NamedTuple):
@@ -21,14 +21,15 @@ class Svdf(Operator):
     )
     required_slots = len(weights)
     states = ("state",)
-    options = {"rank": 1, "activation": None, **HINTS}
     per_sequence = {"lengths": 0, "states": 0}
 
-    def shapes(self, call: Call, batch: int, rows: int) -> Shapes:
+    def shapes(self, call: Call, batch: int) -> Shapes:
         filters, memory = map(int, self.directions(call)[0]["weights_time"].shape)
-        units = filters // call.rank
-        saved = (rows + batch * (memory - 1)) * filters + rows * units
-        return Shapes([units], [(batch, filters * memory)], (saved,))
+        return Shapes([filters // call.rank], [(batch, filters * memory)])
+
+    def saved_shape(self, batch: int, rows: int, saved_for: SavedFor) -> tuple[int, ...]:
+        (per_sequence,), (with_a_row,) = saved_for(0, 1), saved_for(1, 1)
+        return (batch * per_sequence + rows * (with_a_row - per_sequence),)
 
 
 SVDF = Svdf()

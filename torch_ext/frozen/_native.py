@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat, _ops
+from torch_ext._library import CPU_LIBRARY, RULES
 from torch_ext._ops import autograd, fake, flops, precision
 from torch_ext._ops.common import native_op, runner
-from torch_ext._ops.library import CPU_LIBRARY, RULES
 from torch_ext.frozen._packing import DTYPES, PackedMatrix
 
 Weights = Sequence[PackedMatrix | Tensor | None]
@@ -76,7 +76,7 @@ class FrozenOp:
 
         self._op = native_op(
             f"_{operator.name}_frozen",
-            lambda *args: fake.forward(operator, with_matrices(*args))[:-1],
+            lambda *args: fake.results(operator, with_matrices(*args)),
             lambda *args: flops.forward(operator, with_matrices(*args)),
         )
         RULES.impl(self._op, self._autograd_kernel, "Autograd", with_keyset=True)

@@ -34,13 +34,8 @@ class GRU(RecurrentStack):
 
     mode = "GRU"
     _cell, _op = cells.GRU, _ops.BY_NAME["gru"]
-    _settings = {
-        **STACK_SETTINGS,
-        "reverse": False,
-        **_GATES,
-        "recurrent_dropout": 0.0,
-        **_TRAINING,
-    }
+    _settings = {**STACK_SETTINGS, "reverse": False, **_GATES}
+    _settings |= {"recurrent_dropout": 0.0, **_TRAINING}
 
     def __init__(
         self,

@@ -3,10 +3,13 @@
 import ctypes
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
-_FOLDER = Path(__file__).parent.parent
+from torch_ext import _compat
+
+_FOLDER = Path(__file__).parent
 _BUILD_HELP = (
     "run `pip install .` in the source folder, and import from outside it, since it hides the "
     "installed package; or run `pip install -e .` to work inside it"
@@ -48,6 +51,12 @@ def _load_cuda() -> str | None:
 INSTRUCTION_SET, CPU_LIBRARY = _load_cpu()
 CUDA_PROBLEM = _load_cuda()
 RULES = torch.library.Library("torch_ext", "IMPL")
+
+
+def arguments_of(op_name: str) -> dict[str, Any]:
+    """Each argument's default, or None, in the order of the schema that the C++ gave the op."""
+    schema = _compat.schema(getattr(torch.ops.torch_ext, op_name).default)
+    return {each.name: each.default_value for each in schema.arguments}
 
 
 def dot_products() -> list[str]:
