@@ -17,13 +17,9 @@ from devices import add_device_flag
 from progress import escape_unprintable, show_progress
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from wav import read_samples
 
 import torch_ext
-
-try:
-    import soundfile
-except ImportError:
-    sys.exit("reading audio needs soundfile: run `pip install '.[audio]'` in the source folder")
 
 WINDOW_SECONDS, HOP_SECONDS = 0.025, 0.010
 BANDS, TOP_HERTZ = 40, 4000
@@ -96,11 +92,10 @@ def log_mel(samples: Tensor, rate: int) -> Tensor:
 
 
 def read_features(path: Path) -> Tensor:
-    with path.open("rb") as file:  # By itself, soundfile cannot open a name that is not UTF-8.
-        channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+    channels, rate = read_samples(path)
     if rate < 2 * TOP_HERTZ:
         raise ValueError(f"{path} must be sampled at {2 * TOP_HERTZ} Hz or more, got {rate} Hz")
-    samples = torch.from_numpy(channels).mean(1)
+    samples = channels.mean(1)
     if not samples.isfinite().all():
         raise ValueError(f"{path} must hold finite samples, got NaN or infinity")
     return log_mel(samples, rate)
@@ -109,8 +104,7 @@ def read_features(path: Path) -> Tensor:
 def reason_to_skip(path: Path, split: Path) -> str | None:
     if path.suffix.lower() != ".wav" or path.parent.parent != split:
         return "not <label>/*.wav"
-    with path.open("rb") as file:
-        return "empty" if path.stat().st_size == 0 or soundfile.info(file).frames == 0 else None
+    return "empty" if path.stat().st_size == 0 or not len(read_samples(path)[0]) else None
 
 
 def find_recordings(folder: Path, name: str) -> list[Path]:
@@ -248,7 +242,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"{flag} needs LiteRT: run `pip install '.[litert]'` in the source folder")
     try:
         labels, training, test = read_folder(args.folder)
-    except (OSError, ValueError, soundfile.SoundFileError) as error:
+    except (OSError, ValueError) as error:
         parser.error(str(error))
     print(f"{len(labels)} labels, {len(training)} training and {len(test)} test recordings")
 

@@ -89,13 +89,17 @@ def test_restore_spaces_refuses_with_the_cause(content, cause, restore, capsys):
 
 
 @pytest.fixture
-def spotter(load):
-    pytest.importorskip("soundfile")
+def soundfile():
+    return pytest.importorskip("soundfile")
+
+
+@pytest.fixture
+def spotter(load, soundfile):
     return load("keyword_spotter")
 
 
 @pytest.fixture
-def tones(spotter, tmp_path):
+def tones(soundfile, tmp_path):
     """Two words, each a tone, in several sample formats, rates and channel counts."""
     formats = [("PCM_16", 8000, 1), ("PCM_24", 44100, 2), ("FLOAT", 16000, 1)]
     for split, (label, hertz) in itertools.product(("train", "test"), [("lo", 400), ("hi", 2000)]):
@@ -104,7 +108,7 @@ def tones(spotter, tmp_path):
             tone = (2 * math.pi * hertz / rate * torch.arange(rate // 5)).sin()
             samples = 0.3 * tone[:, None] + 0.01 * torch.randn(len(tone), channels)
             path = tmp_path / split / label / f"{subtype}.wav"
-            spotter.soundfile.write(path, samples.numpy(), rate, subtype)
+            soundfile.write(path, samples.numpy(), rate, subtype)
     return tmp_path
 
 
@@ -123,7 +127,54 @@ def test_keyword_spotter_names_what_it_cannot_read(spotter, tones, capsys):
         assert cause in capsys.readouterr().err
 
 
-def test_keyword_spotter_takes_an_untidy_folder(spotter, tones, capsys):
+@pytest.mark.parametrize("kept", [0.5, 0.999])
+@pytest.mark.parametrize("form", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "FLAC", "big-endian"])
+def test_a_truncated_recording_is_refused(load, soundfile, tmp_path, form, kept):
+    path, samples = tmp_path / "a.wav", torch.rand(4000, 2) - 0.5
+    options = {"format": "WAV", "endian": "BIG"} if form == "big-endian" else {"format": form}
+    soundfile.write(path, samples.numpy(), 8000, **options)
+    assert_close(load("wav").read_samples(path), (samples, 8000), rtol=0, atol=1e-4)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(ValueError, match="a.wav (is truncated|cannot be read)"):
+        load("wav").read_samples(path)
+
+
+def test_a_recording_cut_at_its_header_is_not_taken_for_empty(spotter, tones, capsys):
+    path = tones / "train" / "lo" / "PCM_16.wav"
+    path.write_bytes(path.read_bytes()[:44])
+    with pytest.raises(SystemExit):
+        spotter.main([str(tones)])
+    assert "declares 3,200 bytes of samples, but it holds 0" in capsys.readouterr().err
+
+
+TAGS = b"LIST\x0d\0\0\0INFOINAM\1\0\0\0a\0"
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "before", "after"),
+    [
+        pytest.param(2**32 - 1, 2**32 - 1, b"", b"", id="piped by ffmpeg"),
+        pytest.param(0x7FFFF024, 0x7FFFF000, b"", b"", id="piped by sox"),
+        pytest.param(0x80000024, 0x80000000, b"", b"", id="piped by arecord"),
+        pytest.param(0, 0, b"", b"", id="no sizes"),
+        pytest.param(36, 0, b"", b"", id="the sizes of an empty file"),
+        pytest.param(145, 101, b"", b"", id="the outer size counts itself"),
+        pytest.param(182, 101, TAGS, b"\0" + TAGS, id="tags"),
+        pytest.param(160, 101, b"", b"\0" + TAGS[:9], id="tags cut short"),
+    ],
+)
+def test_recordings_as_programs_save_them(load, soundfile, tmp_path, outer, inner, before, after):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, torch.rand(101).numpy() - 0.5, 8000, "PCM_U8")
+    clean, expected = path.read_bytes(), torch.tensor(soundfile.read(path, dtype="float32")[0])
+    outer, inner = outer.to_bytes(4, "little"), inner.to_bytes(4, "little")
+    path.write_bytes(
+        b"RIFF" + outer + clean[8:36] + before + b"data" + inner + clean[44:145] + after
+    )
+    assert load("wav").read_samples(path)[0].equal(expected[:, None])
+
+
+def test_keyword_spotter_takes_an_untidy_folder(spotter, soundfile, tones, capsys):
     tidy = spotter.read_folder(tones)
     low = tones / "train" / "lo"
     (low / "FLOAT.wav").rename(low / "FLOAT.WAV")
@@ -131,7 +182,7 @@ def test_keyword_spotter_takes_an_untidy_folder(spotter, tones, capsys):
     for name in ("._FLOAT.wav", ".DS_Store", "Thumbs.db", "../notes.txt", "../.trash/old.wav"):
         (low / name).write_text("not audio")
     (low / "nothing.wav").touch()
-    spotter.soundfile.write(low / "silent.wav", torch.zeros(0).numpy(), 8000)
+    soundfile.write(low / "silent.wav", torch.zeros(0).numpy(), 8000)
     shutil.rmtree(tones / "test" / "hi")
     labels, training, test = spotter.read_folder(tones)
     assert labels == tidy[0] and [each.label for each in test] == [1, 1, 1]
