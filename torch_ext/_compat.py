@@ -250,6 +250,15 @@ def hooked_weights(module: torch.nn.Module) -> dict[str, Tensor]:
     return weights
 
 
+def hooks_besides_weights(module: torch.nn.Module) -> list[Any]:
+    """Those that a call runs, the global ones too, except what `hooked_weights` stands for."""
+    shared = torch.nn.modules.module
+    tables = (shared._global_forward_pre_hooks, shared._global_forward_hooks)
+    tables += (module._forward_pre_hooks, module._forward_hooks)  # type: ignore[assignment]
+    known = (BasePruningMethod, WeightNorm, SpectralNorm)
+    return [hook for table in tables for hook in table.values() if not isinstance(hook, known)]
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, it lists a shared module under each name, and can be written."""
     return module._modules

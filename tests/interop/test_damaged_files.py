@@ -89,15 +89,42 @@ def test_declared_sizes_in_tflite(lite, tmp_path):
     def huge_state(model, graph, inputs):
         inputs[18].shape = [2**20, 2**20]
 
-    class Repeated(lite.schema.TensorT):
+    class Shared:
+        """However often it is listed, the file holds it once."""
+
         offset = None
 
         def Pack(self, builder):
             self.offset = self.offset or super().Pack(builder)
             return self.offset
 
+    class Repeated(Shared, lite.schema.TensorT):
+        pass
+
     def one_long_name(model, graph, inputs):
         graph.tensors += [Repeated(name="x" * 2**18)] * 2**13
+
+    class RepeatedOperator(Shared, lite.schema.OperatorT):
+        pass
+
+    many = torch.zeros(40_000, dtype=torch.int32).numpy()
+
+    def one_long_shape(model, graph, inputs):
+        graph.tensors += [Repeated(many + 1)] * 8000
+
+    def one_long_list_of_zero_points(model, graph, inputs):
+        grid = lite.schema.QuantizationParametersT(zeroPoint=many.astype("int64"))
+        graph.tensors += [Repeated(quantization=grid)] * 8000
+
+    def one_long_list_of_inputs(model, graph, inputs):
+        graph.operators += [RepeatedOperator(0, many)] * 8000
+
+    def one_long_variable_name(model, graph, inputs):
+        kind, options = lite.schema.BuiltinOptions.VarHandleOptions, lite.schema.VarHandleOptionsT
+        graph.operators += [RepeatedOperator(0, [], [], kind, options("x" * 2**18))] * 8000
+
+    def many_dims(model, graph, inputs):
+        inputs[1].shape = many + 2**30
 
     def nested(model, graph, inputs):
         code = lite.schema.BuiltinOperator.IF
@@ -109,6 +136,11 @@ def test_declared_sizes_in_tflite(lite, tmp_path):
         huge_shape: "[1048576, 1048576], but its data has 4 bytes",
         long_diagonal: "would have 4,294,967,296 elements, but the limit",
         one_long_name: "more tensors, operators and names than",
+        one_long_shape: "more tensors, operators and names than",
+        one_long_list_of_zero_points: "more tensors, operators and names than",
+        one_long_list_of_inputs: "more tensors, operators and names than",
+        one_long_variable_name: "more tensors, operators and names than",
+        many_dims: "must have at most 32 dims, got 40,000",
     }
     cases = [
         (loader, changed(change.__name__, change), words[change])

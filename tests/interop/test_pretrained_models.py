@@ -130,7 +130,27 @@ def test_whole_tflite(path, micro):
     grid = lite.grid_of(path, "inputs")
     codes = lite.quantised(path, calls)
     expected, actual = lite.in_real_numbers(micro, path, calls), model.unroll(codes)
-    # A quantised runtime rounds each tensor. These models end in probabilities.
+    # Micro's LSTM takes its gates' functions from other tables than LiteRT's.
     torch.testing.assert_close(actual, expected, rtol=0, atol=0.03 if grid else 1e-4)
-    actual[..., 0].log().sum().backward()
+    actual[..., 0].sum().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+@each_file(".tflite")
+def test_each_tensor_of_a_quantised_file_is_within_a_step(path, tmp_path):
+    """Each operator runs alone, on the codes that those before it gave in LiteRT."""
+    import tflite_helpers as lite
+
+    whole, x = lite.read_model(path), torch.rand(20, *load_tflite(path).inputs[0].shape)
+    (graph, *_), codes, whole.signatureDefs = whole.subgraphs, lite.quantised(path, x), None
+    for op in list(graph.operators):
+        if op.inputs[0] != graph.inputs[0]:
+            pytest.skip("its operators are not a chain")
+        graph.operators, graph.outputs = [op], op.outputs
+        file = lite.write_model(whole, tmp_path / "operator.tflite")
+        grid, actual = lite.grid_of(file, "outputs"), load_tflite(file).unroll(codes)
+        if grid and grid[2] == torch.int32:  # Only TFLite Micro can requantise to that.
+            break
+        codes, graph.inputs = lite.litert(file, codes), op.outputs
+        actual = (actual / grid[0] + grid[1]).round() if grid else actual
+        torch.testing.assert_close(actual, codes.float(), rtol=0, atol=1 if grid else 1e-4)

@@ -1,6 +1,5 @@
 """to_tflite, checked in LiteRT's interpreter."""
 
-import pathlib
 from functools import partial
 
 import pytest
@@ -151,14 +150,61 @@ def test_weights_that_hooks_compute_are_not_stale(path, hook):
     assert_close(invoke(interpreter_for(path), x), run_stack(layers, x))
 
 
-def test_a_container_with_its_own_forward_is_reported(path):
-    class Residual(torch.nn.Sequential):
-        def forward(self, x):
-            return x + super().forward(x)
+class Residual(torch.nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
-    with pytest.warns(UserWarning, match=r"Residual \(layer '1'\) has a forward") as caught:
-        to_tflite(torch.nn.Sequential(LSTM(3, 4), Residual(Linear(4, 4))), path)
-    assert [each.filename for each in caught] == [__file__]
+
+def test_a_container_with_its_own_forward_is_refused(path):
+    stack = torch.nn.Sequential(LSTM(3, 4), Residual(Linear(4, 4)))
+    with pytest.raises(ValueError, match=r"Residual \(layer '1'\) has a forward .* as a list"):
+        to_tflite(stack, path)
+    to_tflite([stack[0], list(stack[1])], path)
+    assert operator_kinds(read_model(path)) == [ONE_WAY, "FULLY_CONNECTED"]
+
+
+def extra(*arguments):
+    return None
+
+
+@pytest.mark.parametrize("name", ["", "0", "1", "1.0", "1.1"])
+@pytest.mark.parametrize(
+    ("attach", "message"),
+    [
+        (lambda module: module.register_forward_hook(extra), "the forward hook 'extra'"),
+        (lambda module: module.register_forward_pre_hook(extra), "the forward hook 'extra'"),
+        (lambda module: setattr(module, "forward", extra), "a forward of its own"),
+    ],
+)
+def test_code_that_the_file_cannot_hold_is_refused(path, name, attach, message):
+    stack = torch.nn.Sequential(LSTM(3, 4), torch.nn.Sequential(torch.nn.Dropout(), Linear(4, 2)))
+    attach(stack.get_submodule(name))
+    with pytest.raises(ValueError, match=f"{name}.* {message}"):
+        to_tflite(stack, path)
+    assert not path.exists()
+
+
+def test_a_hook_for_all_modules_is_refused(path):
+    with (
+        torch.nn.modules.module.register_module_forward_hook(extra),
+        pytest.raises(ValueError, match="the forward hook 'extra'"),
+    ):
+        to_tflite(LSTM(3, 4), path)
+
+
+def test_a_parametrization_is_read_in_eval_mode(path):
+    layer, x = LSTM(3, 4), torch.randn(4, 1, 3)
+    utils.parametrize.register_parametrization(layer, "weight_hh_l0", torch.nn.Dropout(0.5))
+    to_tflite(layer, path, steps=4)
+    assert all(module.training for module in layer.modules())
+    assert_close(invoke(interpreter_for(path), x), run_stack([layer.eval()], x))
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "calibration": [torch.ones(2, 3)]}])
+def test_a_private_file_stays_private(path, options):
+    path.touch(0o600)
+    to_tflite(LSTM(3, 4), path, **options)
+    assert path.stat().st_mode & 0o777 == 0o600 and operator_kinds(read_model(path)) == [ONE_WAY]
 
 
 def with_stored_state():
@@ -193,13 +239,11 @@ def test_refusals_leave_the_file_intact(path, make_layers, error, message):
 
 
 def test_a_full_disk_leaves_the_file_intact(path, monkeypatch):
-    def write_half(self, data):
-        with self.open("wb") as file:
-            file.write(data[: len(data) // 2])
+    def full(descriptor):
         raise OSError("No space left on device")
 
     path.write_bytes(b"earlier")
-    monkeypatch.setattr(pathlib.Path, "write_bytes", write_half)
+    monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match="No space"):
         to_tflite(LSTM(3, 4), path)
     assert path.read_bytes() == b"earlier"

@@ -1,12 +1,11 @@
 """from_tflite, checked against LiteRT's interpreter on models that the tests build."""
 
-import warnings
-
 import pytest
 import torch
-from tflite_helpers import Builder, interpreter_for, invoke, run_stack, schema
+from tflite_helpers import Builder, interpreter_for, invoke, read_model, run_stack, schema
 
-from torch_ext.interop import from_tflite, load_tflite
+from torch_ext.interop import from_tflite, load_tflite, to_tflite
+from torch_ext.nn import LSTM, SVDF
 
 STEPS, BATCH, INPUTS, CELLS = 4, 2, 3, 5
 Codes = schema.ActivationFunctionType
@@ -24,6 +23,12 @@ def as_float16(builder, value):
 
 def as_int8(builder, value):
     return builder.constant((value * 127).round().to(torch.int8), [1 / 127], [0])
+
+
+def as_uint8(builder, value):
+    """Old converters gave this type to int8 codes."""
+    codes = (value * 127).round().to(torch.int8)
+    return builder.constant(codes.view(torch.uint8), [1 / 127], [0])
 
 
 def as_int8_by_row(builder, value):
@@ -99,8 +104,14 @@ def lstm_model(*directions, time_major=True, activation=Codes.TANH, merge=True, 
     return builder
 
 
-# With int8 weights, LiteRT rounds the data to 8 bits too.
-STORES = [(as_float, 1e-5), (as_float16, 1e-5), (as_int8_by_row, 1e-5), (as_int8, 0.03)]
+# With int8 weights, LiteRT rounds the data to 8 bits too, and a float layer does not.
+STORES = [
+    (as_float, 1e-5),
+    (as_float16, 1e-5),
+    (as_int8_by_row, 1e-5),
+    (as_int8, 0.03),
+    (as_uint8, 0.03),
+]
 
 
 @pytest.mark.parametrize(("store", "tolerance"), STORES)
@@ -183,7 +194,7 @@ def test_int64_biases(tmp_path):
 
 
 def chain(links, axis=0):
-    """Each "f" is a flip and each "L" an LSTM. What comes before a "!" is an output too."""
+    """Each "f" is a flip, "s" one by a slice, "c" a cast and "L" an LSTM. "!" marks an output."""
     builder, outputs = Builder(), []
     x = first = builder.tensor([STEPS, BATCH, INPUTS])
     for index, link in enumerate(links):
@@ -193,6 +204,11 @@ def chain(links, axis=0):
         y = builder.tensor([STEPS, BATCH, CELLS if "L" in links[: index + 1] else INPUTS])
         if link == "f":
             builder.operator("REVERSE_V2", [x, builder.constant(torch.tensor([axis]).int())], [y])
+        elif link == "s":
+            bounds = [builder.constant(torch.tensor([n, 1, 1]).int()) for n in (0, 0, -1)]
+            builder.operator("STRIDED_SLICE", [x, *bounds], [y], schema.StridedSliceOptionsT(7, 7))
+        elif link == "c":
+            builder.operator("CAST", [x], [y])
         else:
             weights = lstm_weights(builder, inputs=builder.graph.tensors[x].shape[-1])
             states = [builder.tensor([BATCH, CELLS], isVariable=True) for _ in "hc"]
@@ -203,42 +219,57 @@ def chain(links, axis=0):
     return builder
 
 
-# "R" is a reversed module, and "f" a flip that is left to the user.
+# "R" is a reversed module, and None a file with a flip that no module stands for.
 @pytest.mark.parametrize(
     ("links", "axis", "modules"),
     [
         ("fLf", -3, "R"),
         ("fLfL", 0, "RL"),
         ("fLffLf", 0, "RR"),
-        ("fLfLfL", 0, "RLfL"),
+        ("fLfLfL", 0, None),
         ("fLfLfLf", 0, "RLR"),
-        ("LfLfLf", 0, "LRLf"),
-        ("fL", 0, "fL"),
-        ("fLf", 1, "fLf"),
-        ("fL!f", 0, "fLf"),
+        ("LfLfLf", 0, None),
+        ("fL", 0, None),
+        ("fLf", 1, None),
+        ("fL!f", 0, None),
+        ("ffLf", 0, None),
+        ("fcLcf", 0, None),
+        ("sL", 0, None),
     ],
 )
 def test_each_flip_belongs_to_at_most_one_module(tmp_path, links, axis, modules):
     path, x = chain(links, axis).save(tmp_path), random(STEPS, BATCH, INPUTS)
     expected = invoke(interpreter_for(path), x)[..., -CELLS:]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        layers = list(from_tflite(path).values())
-    assert bool(caught) == ("f" in modules)
-    assert all("the file flips" in str(w.message) and w.filename == __file__ for w in caught)
-    assert [layer.reverse for layer in layers] == [m == "R" for m in modules.replace("f", "")]
     whole = load_tflite(path)(x)
     torch.testing.assert_close(whole[-1] if "!" in links else whole, expected)
-    for link in modules:
-        x = x.flip(axis) if link == "f" else layers.pop(0)(x)[0]
-    torch.testing.assert_close(x, expected)
+    if modules is None:
+        with pytest.raises(ValueError, match="the file flips the .*put of .* load_tflite runs"):
+            from_tflite(path)
+    else:
+        layers = from_tflite(path).values()
+        assert [layer.reverse for layer in layers] == [m == "R" for m in modules]
+        torch.testing.assert_close(run_stack(layers, x), expected)
 
 
-def test_an_lstm_without_activation_warns(tmp_path):
-    with pytest.warns(UserWarning, match="LiteRT's own kernel") as caught:
-        (layer,) = from_tflite(lstm_model({}, activation=Codes.NONE).save(tmp_path)).values()
-    assert layer.activations == ["sigmoid", "identity", "identity"]
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("loader", [from_tflite, load_tflite])
+def test_an_lstm_without_activation_is_refused(tmp_path, loader):
+    with pytest.raises(ValueError, match="it must have an activation, got none"):
+        loader(lstm_model({}, activation=Codes.NONE).save(tmp_path))
+
+
+@pytest.mark.parametrize("activation", ["identity", "relu", "relu1", "relu6"])
+def test_an_integer_svdf_comes_back_with_its_clamp(tmp_path, activation):
+    layer, x = SVDF(INPUTS, 4, 3, activation=activation), 9 * random(40, 1, INPUTS)
+    to_tflite(layer, tmp_path / "model", quantize="int8", calibration=[x], tolerance=1)
+    assert from_tflite(tmp_path / "model")["0"].activation == activation
+
+
+def test_an_integer_lstm_comes_back_with_the_limit_of_its_cell_state(tmp_path):
+    to_tflite(
+        LSTM(INPUTS, 4), path := tmp_path / "model", quantize="int8", calibration=[random(9, 3)]
+    )
+    (cell,) = (each for each in read_model(path).subgraphs[0].tensors if each.name == b"0/c_l0")
+    assert from_tflite(path)["0"].cell_clip == cell.quantization.scale.item() * 2**15
 
 
 def test_weights_after_the_flatbuffer(tmp_path):

@@ -2,168 +2,28 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
-from tflite_helpers import Builder, interpreter_for, invoke, litert, quantised, schema
+from tflite_helpers import (
+    Builder,
+    grid_of,
+    in_real_numbers,
+    interpreter_for,
+    invoke,
+    litert,
+    quantised,
+    schema,
+)
 
 from torch_ext.interop import load_tflite, to_tflite
 from torch_ext.interop.litert.kernels import KERNELS
 from torch_ext.nn import LSTM, SVDF
 
-SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
-RELU = schema.ActivationFunctionType.RELU
-IMAGE = (2, 7, 6, 4)
-
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-def case(kind, *inputs, options=None, outputs=1, type="FLOAT32"):
-    """A tuple stands for a random tensor of that shape. The first tensor is the model's input."""
-    return pytest.param(kind, inputs, options, outputs, type, id=kind)
-
-
-def sliced(begin, end, strides, **masks):
-    bounds = (ints(*begin), ints(*end), ints(*strides))
-    return case("STRIDED_SLICE", IMAGE, *bounds, options=schema.StridedSliceOptionsT(**masks))
-
-
-POSITIVE, FLAGS = torch.arange(1.0, 7).view(2, 3), torch.tensor([True, False, True])
-CASES = [
-    *(
-        case(kind, IMAGE)
-        for kind in (
-            *("ABS", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOG_SOFTMAX", "LOGISTIC", "NEG"),
-            *(
-                "RELU",
-                "RELU6",
-                "RELU_0_TO_1",
-                "RELU_N1_TO_1",
-                "SIN",
-                "SQUARE",
-                "TANH",
-                "ZEROS_LIKE",
-            ),
-        )
-    ),
-    *(case(kind, POSITIVE) for kind in ("LOG", "RSQRT", "SQRT")),
-    *(
-        case(kind, IMAGE, (6, 1))
-        for kind in ("MAXIMUM", "MINIMUM", "PRELU", "SQUARED_DIFFERENCE", "FLOOR_DIV", "FLOOR_MOD")
-    ),
-    *(
-        case(kind.upper(), IMAGE, (4,), options=getattr(schema, f"{kind}OptionsT")(RELU))
-        for kind in ("Add", "Sub", "Mul", "Div")
-    ),
-    case("DIV", ints(7, -7), ints(2, 2), options=schema.DivOptionsT(), type="INT32"),
-    *(
-        case(kind, POSITIVE, torch.tensor(3.0), type="BOOL")
-        for kind in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-    ),
-    *(case(kind, FLAGS, FLAGS.roll(1), type="BOOL") for kind in ("LOGICAL_AND", "LOGICAL_OR")),
-    case("LOGICAL_NOT", FLAGS, type="BOOL"),
-    case("SELECT", FLAGS, (3, 3), (3, 3)),
-    case("SELECT_V2", FLAGS, (3, 3), (3, 1)),
-    case("POW", POSITIVE, torch.tensor([1.5])),
-    case("ADD_N", (2, 3), (2, 3), (2, 3)),
-    case("L2_NORMALIZATION", IMAGE, options=schema.L2NormOptionsT()),
-    case("SOFTMAX", IMAGE, options=schema.SoftmaxOptionsT(0.5)),
-    case("LEAKY_RELU", IMAGE, options=schema.LeakyReluOptionsT(0.3)),
-    *(case("GELU", IMAGE, options=schema.GeluOptionsT(flag)) for flag in (False, True)),
-    *(
-        case(kind, IMAGE, ints(1, -1), options=schema.ReducerOptionsT(kind == "MEAN"))
-        for kind in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
-    ),
-    case("ARG_MAX", IMAGE, ints(2), options=schema.ArgMaxOptionsT(2), type="INT32"),
-    case("FULLY_CONNECTED", IMAGE, (5, 24), (5,), options=schema.FullyConnectedOptionsT(RELU)),
-    case("FULLY_CONNECTED", IMAGE, (5, 4), None, options=schema.FullyConnectedOptionsT(0, 0, True)),
-    case("BATCH_MATMUL", (2, 3, 4), (5, 3), options=schema.BatchMatMulOptionsT(True, True)),
-    *(
-        each
-        for pad in (SAME, VALID)
-        for each in (
-            case("CONV_2D", IMAGE, (3, 4, 3, 4), (3,), options=schema.Conv2DOptionsT(pad, 2, 3, 1)),
-            case(
-                *("CONV_2D", IMAGE, (6, 2, 2, 2), (6,)),
-                options=schema.Conv2DOptionsT(pad, 1, 1, 0, 2, 3),
-            ),
-            case(
-                *("DEPTHWISE_CONV_2D", IMAGE, (1, 3, 2, 8), (8,)),
-                options=schema.DepthwiseConv2DOptionsT(pad, 1, 2, 2),
-            ),
-            case("MAX_POOL_2D", IMAGE, options=schema.Pool2DOptionsT(pad, 2, 1, 3, 2)),
-            case("AVERAGE_POOL_2D", IMAGE, options=schema.Pool2DOptionsT(pad, 2, 2, 3, 4)),
-            case(
-                "TRANSPOSE_CONV",
-                *(ints(2, 14, 18, 3) if pad == SAME else ints(2, 17, 17, 3), (3, 5, 2, 4), IMAGE),
-                (3,),
-                options=schema.TransposeConvOptionsT(pad, 3, 2),
-            ),
-        )
-    ),
-    case("RESHAPE", IMAGE, ints(-1, 8)),
-    case("RESHAPE", IMAGE, options=schema.ReshapeOptionsT([2, -1])),
-    case("SQUEEZE", (1, 3, 1), options=schema.SqueezeOptionsT([-1])),
-    case("SQUEEZE", (1, 3, 1), options=schema.SqueezeOptionsT()),
-    case("EXPAND_DIMS", (2, 3), ints(-2)),
-    case("TRANSPOSE", IMAGE, ints(2, 0, 3, 1)),
-    case("REVERSE_V2", IMAGE, ints(1)),
-    case("CONCATENATION", (2, 3), (2, 1), options=schema.ConcatenationOptionsT(-1)),
-    case("PACK", (2, 3), (2, 3), options=schema.PackOptionsT(2, 1)),
-    case("UNPACK", IMAGE, options=schema.UnpackOptionsT(4, -1), outputs=4),
-    case("SPLIT", ints(2), IMAGE, options=schema.SplitOptionsT(3), outputs=3),
-    case("SPLIT_V", IMAGE, ints(2, -1), ints(1), options=schema.SplitVOptionsT(2), outputs=2),
-    case("SLICE", IMAGE, ints(0, 2, 1, 0), ints(1, -1, 3, 4)),
-    sliced([0, -1, 0, 0], [0, 0, 0, 0], [1, 1, 1, 1], endMask=13, shrinkAxisMask=2),
-    sliced([0, 5, 1, 0], [9, 0, -1, 0], [1, -2, 2, -1], beginMask=8, endMask=8),
-    sliced([0, 0, 1], [0, 0, 3], [1, 1, 1], ellipsisMask=1, newAxisMask=2),
-    sliced([0, 1, 2, 1], [1, 3, 2, 2], [1, 1, 1, 1], offset=True),
-    case("GATHER", IMAGE, ints(5, 0, 0, 2).view(2, 2), options=schema.GatherOptionsT(2)),
-    case("EMBEDDING_LOOKUP", ints(3, 0), (5, 4)),
-    case("PAD", (2, 3), ints(1, 0, 2, 3).view(2, 2)),
-    case("PADV2", (2, 3), ints(1, 0, 2, 3).view(2, 2), (1,)),
-    *(
-        case("MIRROR_PAD", (2, 3), ints(1, 0, 2, 1).view(2, 2), options=schema.MirrorPadOptionsT(m))
-        for m in (0, 1)
-    ),
-    case("TILE", (2, 3), ints(2, 3)),
-    case("BROADCAST_TO", (2, 1), ints(3, 2, 4)),
-    case("FILL", ints(2, 3), ()),
-    case("SHAPE", IMAGE, options=schema.ShapeOptionsT(2), type="INT32"),
-    case("CAST", IMAGE, type="INT32"),
-    case("DYNAMIC_UPDATE_SLICE", (4, 5), (2, 2), ints(1, 4)),
-    case("SPACE_TO_BATCH_ND", IMAGE, ints(2, 3), ints(1, 0, 2, 1).view(2, 2)),
-    case("SPACE_TO_BATCH_ND", (2, 7, 3), ints(2), ints(0, 1).view(1, 2)),
-    case("BATCH_TO_SPACE_ND", (12, 3, 2, 2), ints(2, 3), ints(1, 0, 2, 1).view(2, 2)),
-]
-
-
-def test_every_kernel_has_a_case():
-    assert set(KERNELS) - {each.values[0] for each in CASES} == {"QUANTIZE", "DEQUANTIZE"}
-
-
-@pytest.mark.parametrize(("kind", "inputs", "options", "outputs", "type"), CASES)
-def test_operator(tmp_path, kind, inputs, options, outputs, type):
-    builder = Builder()
-    values = [3 * torch.randn(each) if isinstance(each, tuple) else each for each in inputs]
-    live = {"SPLIT": 1, "TRANSPOSE_CONV": 2, "FILL": 1}.get(kind, 0)
-    x = values[live]
-    slots = [-1 if each is None else builder.constant(each) for each in values]
-    slots[live] = builder.tensor(x.shape, str(x.dtype).removeprefix("torch.").upper())
-    builder.operator(kind, slots, [builder.tensor([], type) for _ in range(outputs)], options)
-    builder.graph.inputs = [slots[live]]
-    path = builder.save(tmp_path)
-
-    resolver = pytest.importorskip("ai_edge_litert.interpreter").OpResolverType
-    plain = resolver.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # The outputs' shapes are not declared.
-    interpreter = interpreter_for(path, experimental_op_resolver_type=plain)
-    interpreter.set_tensor(slots[live], x.numpy())
-    interpreter.invoke()
-    expected = [torch.tensor(interpreter.get_tensor(index)) for index in builder.graph.outputs]
-    actual = load_tflite(path)(x)
-    torch.testing.assert_close(actual if outputs > 1 else [actual], expected, rtol=1e-5, atol=1e-4)
 
 
 def test_quantisation_saturates_and_codes_are_taken_too(tmp_path):
@@ -177,6 +37,93 @@ def test_quantisation_saturates_and_codes_are_taken_too(tmp_path):
     expected = invoke(interpreter_for(path), quantised(path, real))
     for input in (real, quantised(path, real)):
         torch.testing.assert_close(load_tflite(path)(input), expected)
+
+
+def grid(scale, zero=0):
+    return {"quantization": schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero])}
+
+
+def test_real_inputs_are_rounded_and_gradients_pass(tmp_path):
+    builder = Builder()
+    builder.operator(
+        "DEQUANTIZE", [builder.tensor([3], "INT8", **grid(0.5))], [builder.tensor([3])]
+    )
+    x = torch.tensor([0.3, -0.7, 100], requires_grad=True)
+    y = load_tflite(builder.save(tmp_path))(x)
+    assert y.tolist() == [0.5, -0.5, 63.5]
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("kind", "at_zero"), [("LOG", -16), ("RSQRT", 15.875), ("SQRT", 0)])
+def test_zero_gives_a_finite_value_and_gradient(tmp_path, kind, at_zero):
+    builder = Builder()
+    x, y = (builder.tensor([2], "INT8", **grid(0.125)) for _ in range(2))
+    builder.operator(kind, [x], [y])
+    x = torch.tensor([0.0, 1], requires_grad=True)
+    y = load_tflite(builder.save(tmp_path))(x)
+    assert y[0] == at_zero
+    assert torch.autograd.grad(y.sum(), x)[0].abs().tolist() == [0, 1 if kind == "LOG" else 0.5]
+
+
+def test_weights_of_scale_zero_are_zero(tmp_path):
+    builder = Builder()
+    codes = builder.constant(torch.ones(2, dtype=torch.int8), [0.0], [0])
+    apply(builder, "ADD", [builder.tensor([2]), apply(builder, "DEQUANTIZE", [codes], [2])], [2])
+    x = torch.randn(2)
+    assert load_tflite(builder.save(tmp_path))(x).equal(x)
+
+
+def test_a_bias_has_the_scale_of_its_sum_whatever_it_declares(tmp_path):
+    builder = Builder()
+    weight = builder.constant(torch.ones(1, 1, dtype=torch.int8), [0.5], [0])
+    x, y = (builder.tensor([1, 1], "INT8", **grid(0.25)) for _ in range(2))
+    builder.operator("FULLY_CONNECTED", [x, weight, builder.constant(ints(16))], [y])
+    assert load_tflite(builder.save(tmp_path))(torch.ones(1, 1)).item() == 2.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "type", "options", "message"),
+    [
+        ("TANH", "INT8", None, "is INT8, so it needs a quantisation scale"),
+        ("ADD", "FLOAT32", schema.AddOptionsT(4), "LiteRT leaves out a tanh"),
+        ("MAX_POOL_2D", "FLOAT32", None, "strideH must be at least 1, got 0"),
+        ("MIRROR_PAD", "FLOAT32", schema.MirrorPadOptionsT(2), "mode must be 0 or 1, got 2"),
+        ("GATHER", "FLOAT32", schema.GatherOptionsT(1, 1), "batchDims must be 0, got 1"),
+        ("IF", "FLOAT32", schema.IfOptionsT(-1, -1), "index must be below 1, got -1"),
+    ],
+)
+def test_what_litert_cannot_compute_is_refused(tmp_path, kind, type, options, message):
+    builder = Builder()
+    apply(builder, kind, [builder.tensor([1], type)] * 2, [1], type, options)
+    with pytest.raises(ValueError, match=f"{kind} operator .*{message}"):
+        load_tflite(builder.save(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["GATHER", "EMBEDDING_LOOKUP"])
+def test_a_negative_index_is_an_error(tmp_path, kind):
+    builder = Builder()
+    indices, table = builder.tensor([1], "INT32"), builder.constant(torch.ones(3, 2))
+    apply(builder, kind, [table, indices] if kind == "GATHER" else [indices, table], [1, 2])
+    builder.graph.inputs = [indices]
+    with pytest.raises(RuntimeError, match=f"{kind} operator .* (out of|must be)"):
+        load_tflite(builder.save(tmp_path))(ints(-1))
+
+
+def test_a_value_is_dropped_after_its_last_use(tmp_path, monkeypatch):
+    builder, results, most = Builder(), weakref.WeakValueDictionary(), 0
+    x = first = builder.tensor([4])
+    for _ in range(20):
+        x = apply(builder, "NEG", [x], [4])
+    builder.graph.inputs = [first]
+
+    def negate(options, x):
+        nonlocal most
+        y, most = -x, max(most, len(results))
+        results[id(y)] = y
+        return y
+
+    monkeypatch.setitem(KERNELS, "NEG", negate)
+    assert load_tflite(builder.save(tmp_path))(torch.ones(4)).sum() == 4 and most == 1
 
 
 def subgraph(builder):
@@ -304,6 +251,44 @@ def test_copies_and_other_dtypes(spotter):
         assert other.unroll(frames).equal(model.unroll(frames))
     expected = model.unroll(frames)
     torch.testing.assert_close(model.double().unroll(frames.double()).float(), expected)
+
+
+@pytest.fixture
+def int8_spotter(tmp_path):
+    layers = [torch.nn.Linear(3, 4), SVDF(4, 5, 3), LSTM(5, 4), torch.nn.Linear(4, 2)]
+    to_tflite(layers, tmp_path / "int8.tflite", quantize="int8", calibration=[torch.randn(99, 3)])
+    return tmp_path / "int8.tflite"
+
+
+def test_an_integer_file_gives_the_codes_of_litert(int8_spotter):
+    model, frames = load_tflite(int8_spotter), torch.randn(30, 1, 3)
+    expected = in_real_numbers(litert, int8_spotter, frames)
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for each in (model, torch.load(file, weights_only=False), copy.deepcopy(model).double()):
+        actual = each.unroll(frames.to(next(each.parameters()).dtype)).float()
+        step = grid_of(int8_spotter, "outputs")[0]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1.01 * step)
+
+
+def test_fine_tuning_an_integer_file_is_quantisation_aware(int8_spotter):
+    model, streams = load_tflite(int8_spotter), torch.randn(8, 4, 1, 3)
+    before = torch.vmap(model.unroll)(streams).detach()
+    torch.testing.assert_close(before[3], model.unroll(streams[3]))
+    with torch.no_grad():  # Less than half a step changes no code.
+        for weight in model.parameters():
+            weight *= 1 + 1e-6 * (weight.dim() == 2)
+    assert torch.vmap(model.unroll)(streams).equal(before)
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+    for _ in range(15):
+        optimizer.zero_grad()
+        outputs = torch.vmap(model.unroll)(streams)
+        losses.append((outputs - before.mean((0, 1))).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert all(weight.grad.any() for weight in model.parameters()) and losses[-1] < losses[0] / 2
+    codes = outputs / grid_of(int8_spotter, "outputs")[0]
+    torch.testing.assert_close(codes, codes.round())
 
 
 def test_any_name_will_do(tmp_path):

@@ -157,9 +157,78 @@ def test_int8_sums_do_not_overflow(path, micro):
     torch.testing.assert_close(actual, expected, rtol=0, atol=expected.max().item() / 255)
 
 
-def test_int8_warns_of_a_cell_state_that_it_cannot_hold(path):
-    with pytest.warns(UserWarning, match="cell state of '0' reaches .* saturates at 64"):
-        to_tflite(counter(20), path, quantize="int8", calibration=[torch.zeros(99, INPUTS)])
+def up_and_down():
+    """Its cell state adds up the signs of the first input."""
+    layer = counter(20)
+    for weight in layer.parameters():
+        nn.init.zeros_(weight)
+    layer.bias_ih_l0.data[:16], layer.bias_ih_l0.data[24:] = 7.9, 7.9
+    layer.weight_ih_l0.data[16:24, 0] = 4
+    return layer
+
+
+def test_int8_refuses_a_cell_state_that_it_cannot_hold(path):
+    x = torch.cat([torch.ones(100, INPUTS), -torch.ones(80, INPUTS)])
+    layers = {"count": up_and_down(), "scores": nn.Linear(8, 3)}
+    cause = "far off is 'count'. Its cell state 'count/c_l0' reaches 98, but saturates at 64"
+    with pytest.raises(ValueError, match=cause):
+        to_tflite(layers, path, quantize="int8", calibration=[x[:9], x])
+    assert not path.exists()
+    x = x[:100, None]  # While it only rises, its limit does no harm.
+    to_tflite(layers["count"], path, steps=100, quantize="int8", calibration=[x])
+    expected = run_stack([layers["count"]], x)
+    torch.testing.assert_close(
+        in_real_numbers(litert, path, x[None])[0], expected, rtol=0, atol=0.01
+    )
+
+
+def test_int8_refuses_gate_sums_that_it_cannot_hold(path):
+    layer, x = up_and_down(), torch.ones(9, 1, INPUTS)
+    layer.weight_ih_l0.data[24:, 0], layer.weight_hh_l0.data[24:] = 6, -1.8  # Their sum is small.
+    options = {"steps": 9, "quantize": "int8", "calibration": [x]}
+    with pytest.raises(ValueError, match="far off is '0'.* a gate's sum at 8") as caught:
+        to_tflite(layer, path, **options)
+    to_tflite(layer, path, **options, tolerance=2)
+    error = (in_real_numbers(litert, path, x[None])[0] - run_stack([layer], x)).abs().max()
+    assert f"off by {error:.3g} " in str(caught.value)
+
+
+def test_int8_probabilities_may_be_far_off_at_a_rare_near_tie(path):
+    layers = [SVDF(1, 1, 1, activation=None), nn.Sigmoid()]
+    nn.init.ones_(layers[0].weights_feature), nn.init.ones_(layers[0].weights_time)
+    clear, ties = torch.tensor([[-300.0], [300]]).repeat(100, 1), torch.ones(1, 1)
+    to_tflite(layers, path, quantize="int8", calibration=[clear, ties])
+    assert in_real_numbers(litert, path, ties[None]).item() == 0.5
+    with pytest.raises(ValueError, match="'1' would be off by 0.231"):
+        to_tflite(layers, path, quantize="int8", calibration=[clear, *[ties] * 3])
+
+
+def test_int8_refuses_a_log_softmax_below_its_range(path):
+    layers, x = [svdf(), nn.LogSoftmax(-1)], 20 * torch.randn(20, INPUTS)
+    with pytest.raises(ValueError, match="far off is '1'. An int8 LogSoftmax saturates at -16"):
+        to_tflite(layers, path, quantize="int8", calibration=[x])
+
+
+def test_int8_refuses_a_feature_that_is_lost_beside_a_loud_one(path):
+    layers, x = {"mix": nn.Linear(INPUTS, 4), "cell": svdf(4)}, torch.randn(50, INPUTS)
+    x[:, 0] *= 1000
+    layers["mix"].weight.data[:, 0] /= 1000
+    with pytest.raises(ValueError, match="far off is 'mix'"):
+        to_tflite(layers, path, quantize="int8", calibration=[x])
+
+
+@pytest.mark.parametrize("name", ["svdf_and_lstm", "lstm_two_way", "norm_after_lstm"])
+def test_sequences_of_several_lengths_calibrate_as_each_does_alone(path, monkeypatch, name):
+    layers, calibration = STACKS[name](), [torch.randn(length, INPUTS) for length in (7, 9, 5, 2)]
+
+    def scales():
+        to_tflite(layers, path, quantize="int8", calibration=calibration)
+        grids = [each.quantization for each in read_model(path).subgraphs[0].tensors]
+        return [grid.scale.tolist() for grid in grids if grid]
+
+    together = scales()
+    monkeypatch.setattr("torch_ext.interop.litert._calibration._BATCH", 1)
+    torch.testing.assert_close(together, scales(), rtol=1e-5, atol=0)
 
 
 def test_int8_with_dead_weights_and_a_large_bias(path, micro):
@@ -258,6 +327,7 @@ def test_an_option_that_the_writers_do_not_know_is_refused(path, monkeypatch):
         (lambda: nn.LayerNorm(8), {}, TypeError, "LayerNorm as layer '1'"),
         (list, {"target": "tiny"}, ValueError, "target must be .* got 'tiny'"),
         (list, {"quantize": torch.int8}, ValueError, "quantize must be None or 'int8'"),
+        (list, {"tolerance": 0}, ValueError, "tolerance must be a number above 0, got 0"),
         (list, {"quantize": "int8"}, ValueError, "needs calibration"),
         (list, {"calibration": []}, ValueError, "needs quantize"),
         (list, INT8 | {"calibration": []}, ValueError, "at least one step"),

@@ -14,6 +14,12 @@ def interpreter_for(path, **options):
     return interpreter
 
 
+def plain_kernels():
+    """The options for an interpreter without XNNPACK, which needs each output's shape declared."""
+    resolvers = pytest.importorskip("ai_edge_litert.interpreter").OpResolverType
+    return {"experimental_op_resolver_type": resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
+
+
 def invoke(interpreter, x):
     """The outputs, joined along their features."""
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x.numpy())

@@ -91,7 +91,7 @@ def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:
 
 
 def load_tflite(path: str | PathLike[str]) -> TFLiteModel:
-    """Loads a whole TFLite file as one trainable float32 module, with its weights dequantised."""
+    """Loads a whole TFLite file as one trainable float32 module, which rounds where LiteRT does."""
     with _needs_extra("litert"):
         from torch_ext.interop.litert import _file, _load
     with reading(Path(path)) as data:
@@ -107,6 +107,7 @@ def to_tflite(
     quantize: str | None = None,
     calibration: Iterable[Tensor] | None = None,
     target: str = "litert",
+    tolerance: float = 0.1,
 ) -> None:
     """Writes SVDF, LSTM and dense layers, and those between them, as they compute in eval mode.
 
@@ -121,10 +122,14 @@ def to_tflite(
         calibration: for int8, typical sequences in the layers' layout, of any length and batch
             size. They set each tensor's range.
         target: "litert", or "micro" for only what TFLite Micro runs.
+        tolerance: for int8, the largest error of an output on the calibration, as a share of the
+            outputs' range. A file that is further from the layers is refused.
     """
     with _needs_extra("litert"):
         from torch_ext.interop.litert import _export
-    _export.write_stack(layers, Path(path), batch_size, steps, quantize, calibration, target)
+    _export.write_stack(
+        layers, Path(path), batch_size, steps, quantize, calibration, target, tolerance
+    )
 
 
 @contextmanager

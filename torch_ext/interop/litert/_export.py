@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from torch_ext._checks import checked_size
+from torch_ext._checks import checked_size, is_number
 from torch_ext.interop._files import replace
 from torch_ext.interop._layers import located
-from torch_ext.interop.litert import _calibration, _int8, _operators
+from torch_ext.interop.litert import _calibration, _fidelity, _int8, _operators
 from torch_ext.interop.litert._file import File
 from torch_ext.interop.litert._folding import fold
-from torch_ext.interop.litert._graph import Graph, pack
+from torch_ext.interop.litert._graph import Graph
 from torch_ext.interop.litert._stages import Stage, read_stages, sizes
 from torch_ext.nn import LSTM, SVDF
 
@@ -24,8 +24,9 @@ def write_stack(
     quantize: str | None,
     calibration: Any,
     target: str,
+    tolerance: float,
 ) -> None:
-    _check_choices(quantize, calibration, target)
+    _check_choices(quantize, calibration, target, tolerance)
     stages = read_stages(layers)
     recurrent = [stage.layer for stage in stages if stage.type in (SVDF, LSTM)]
     leading = _leading_dims(recurrent, checked_size(batch_size, "batch_size"))
@@ -39,15 +40,23 @@ def write_stack(
             x = _operators.write(graph, stage, x)
     data = graph.serialise(input, x)
     if quantize:
-        file = File(data)
-        sequences = _calibration.sequences(calibration, features, recurrent[0].batch_first)
+        batches = _calibration.batches(calibration, features, recurrent[0].batch_first)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            _int8.quantise(file, _calibration.measure(file, sequences))
-        data = pack(file.model)
+            data = _in_int8(data, batches, tolerance)
     replace(path, data, "path")
 
 
-def _check_choices(quantize: str | None, calibration: Any, target: str) -> None:
+def _in_int8(data: bytes, batches: list[_calibration.Batch], tolerance: float) -> bytes:
+    file = File(data)
+    ranges = _calibration.measure(file, batches)
+    rounded = _int8.quantise(data, file, ranges)
+    _fidelity.check(file, File(rounded), batches, ranges, tolerance)
+    return rounded
+
+
+def _check_choices(quantize: str | None, calibration: Any, target: str, tolerance: float) -> None:
+    if not (is_number(tolerance) and tolerance > 0):
+        raise ValueError(f"tolerance must be a number above 0, got {tolerance!r}")
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
     if target not in ("litert", "micro"):

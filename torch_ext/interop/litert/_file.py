@@ -1,8 +1,8 @@
 """Opens a TFLite file, and reads its operators and constants."""
 
 import math
-import struct
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -10,7 +10,10 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
-from torch_ext.interop._files import Allowance, check_node_count
+from torch_ext.interop._files import Allowance
+from torch_ext.interop.litert._grid import Grid
+from torch_ext.interop.litert._options import options_of
+from torch_ext.interop.litert._unpacking import unpack
 
 _DTYPES = {
     "FLOAT32": "<f4",
@@ -23,6 +26,8 @@ _DTYPES = {
     "INT64": "<i8",
     "BOOL": "?",
 }
+_MAX_DIMS = 32
+_TINY = torch.finfo(torch.float32).tiny  # for the scale 0 of weights that are all zero
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -34,42 +39,23 @@ _OPERATORS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
 
 class File:
     def __init__(self, data: bytes) -> None:
-        self.model = _unpack(data)
+        self.model = unpack(data)
         self.allowance = Allowance(len(data))
-        self.graphs = [Subgraph(self, entry) for entry in self.model.subgraphs or ()]
+        self.kinds = [_kind(code) for code in self.model.operatorCodes]
+        self.graphs = [Subgraph(self, entry) for entry in self.model.subgraphs]
 
     def operators(self) -> list["Operator"]:
         """Those of every subgraph, in order."""
         return [op for graph in self.graphs for op in graph.operators]
 
 
-def _unpack(data: bytes) -> Any:
-    if not schema.Model.ModelBufferHasIdentifier(data, 0):
-        raise ValueError(f"not a TFLite model: the file starts with {data[:8]!r}")
-    try:
-        _check_counts(schema.Model.GetRootAs(data, 0), len(data))
-        model = schema.ModelT.InitFromPackedBuf(data, 0)
-        for buffer in model.buffers or ():
-            if buffer.offset > 1:  # Large models keep their weights after the flatbuffer.
-                buffer.data = numpy.frombuffer(data, "u1", buffer.size, buffer.offset)
-    except (struct.error, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"the TFLite file is truncated or damaged ({error})") from error
-    return model
-
-
-def _check_counts(model: Any, size: int) -> None:
-    """Entries may point at one table or name, which unpacking would copy for each of them."""
-    operators, left = 0, 4 * size
-    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
-        operators += graph.OperatorsLength()
-        check_node_count(operators)
-        left -= 16 * graph.OperatorsLength()
-        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
-            left -= 16 * (1 + tensor.VariantTensorsLength()) + len(tensor.Name() or b"")
-            if left < 0:
-                break
-        if left < 0:
-            raise ValueError(f"it lists more tensors, operators and names than {size} bytes hold")
+def _kind(code: Any) -> str:
+    # Old files fill in only the deprecated field.
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    kind = _OPERATORS.get(number, f"operator {number}")
+    if kind == "CUSTOM":
+        return f"CUSTOM {(code.customCode or b'').decode(errors='replace')!r}"
+    return kind
 
 
 def _indices(array: Any) -> list[int]:
@@ -79,17 +65,20 @@ def _indices(array: Any) -> list[int]:
 class Subgraph:
     def __init__(self, file: File, entry: Any) -> None:
         self.file = file
-        self.tensors = [Slot(file, *each) for each in enumerate(entry.tensors or ())]
+        self.tensors = [Slot(file, *each) for each in enumerate(entry.tensors)]
         self.inputs, self.outputs = (
             [self.tensor(index) for index in _indices(each)]
             for each in (entry.inputs, entry.outputs)
         )
-        self.operators = [Operator(self, each) for each in entry.operators or ()]
+        self.given, self.returned = set(self.inputs), set(self.outputs)
+        self.operators = [Operator(self, each) for each in entry.operators]
         self.writers: dict[Slot, Operator] = {}
         self.readers: dict[Slot | None, list[Operator]] = defaultdict(list)
         for op in self.operators:
-            self.writers |= dict.fromkeys(op.outputs, op)
-            for input in op.inputs:
+            for output in op.outputs:
+                if self.writers.setdefault(output, op) is not op:
+                    raise ValueError(f"{output.name!r} must come from one operator, got several")
+            for input in dict.fromkeys(op.inputs):
                 self.readers[input].append(op)
 
     def tensor(self, index: int) -> "Slot":
@@ -106,7 +95,15 @@ class Slot:
         self.own_name = (entry.name or b"").decode(errors="replace")
         self.name = self.own_name or f"tensor_{index}"
         self.shape = _indices(entry.shape)
+        if (dims := max(len(self.shape), len(_indices(entry.shapeSignature)))) > _MAX_DIMS:
+            raise ValueError(f"{self.name!r} must have at most {_MAX_DIMS} dims, got {dims:,}")
         self.type = _TYPES.get(entry.type, f"type {entry.type}")
+        parameters = entry.quantization or schema.QuantizationParametersT()
+        self.scales = numpy.zeros(0, "f4") if parameters.scale is None else parameters.scale
+        self._zeros = numpy.array(_indices(parameters.zeroPoint) or [0])
+        self._dim, self._is_settled = parameters.quantizedDimension, False
+        # A scale of 0 stands for none.
+        self.is_quantised = "INT" in self.type and bool(self.scales.any())
 
     @property
     def is_constant(self) -> bool:
@@ -114,23 +111,45 @@ class Slot:
         return data is not None and len(data) > 0
 
     @property
-    def is_quantised(self) -> bool:
-        parameters = self.entry.quantization
-        return "INT" in self.type and parameters is not None and bool(_indices(parameters.scale))
-
-    @property
     def dtype(self) -> torch.dtype:
-        return torch.from_numpy(numpy.empty(0, self._numpy_type(repr(self.name)))).dtype
+        return torch.from_numpy(numpy.empty(0, self._numpy_type())).dtype
 
-    def quantisation(self) -> tuple[Any, Any]:
-        """The scales and the zero points, in shapes that broadcast to this one."""
-        parameters, rank = self.entry.quantization, len(self.shape)
-        # Some converters give a bias its filter's dim.
-        along = [-1 if rank == 1 or d == parameters.quantizedDimension else 1 for d in range(rank)]
-        zero = parameters.zeroPoint if _indices(parameters.zeroPoint) else numpy.zeros(1)
-        if not (numpy.isfinite(parameters.scale).all() and (parameters.scale >= 0).all()):
+    @cached_property
+    def grid(self) -> Grid | None:
+        if not self.is_quantised:
+            return None
+        scales, zeros, rank = self.scales, self._zeros, len(self.shape)
+        if not (numpy.isfinite(scales).all() and (scales >= 0).all()):
             raise ValueError(f"the scales of {self.name!r} must be finite and not negative")
-        return parameters.scale.astype("float64").reshape(along), zero.reshape(along)
+        if scales.size == 1:
+            return Grid(max(scales.item(), _TINY), int(zeros[0]), self.dtype)
+        dim = 0 if rank == 1 else self._dim  # Some converters give a bias its filter's dim.
+        if not 0 <= dim < rank or {scales.size, zeros.size} - {1, self.shape[dim]}:
+            raise ValueError(f"{self.name!r} has shape {self.shape}, but {scales.size} scales")
+        along = [-1, *[1] * (rank - 1 - dim)]
+        scale = torch.tensor(scales).clamp(min=_TINY).reshape(along)
+        return Grid(scale, torch.tensor(zeros).float().reshape(along), self.dtype)
+
+    def whole_grid(self) -> Grid:
+        if self.grid is None or self.scales.size > 1:
+            got = self.scales.size * self.is_quantised
+            raise ValueError(f"{self.name!r} must have one quantisation scale, got {got}")
+        return self.grid
+
+    def read_as_codes(self) -> None:
+        """Even with a scale of 0."""
+        self.is_quantised = "INT" in self.type and self.scales.size > 0
+
+    def read_as_symmetric_int8(self) -> None:
+        self.read_as_codes()
+        self.type, self._zeros = "INT8", numpy.zeros(1, int)
+
+    def read_with_scales(self, scales: Any) -> None:
+        self._file.allowance.spend(scales.size, "a bias's scales")
+        if self._is_settled and not numpy.allclose(scales, self.scales, rtol=1e-3, atol=0):
+            raise ValueError(f"the bias {self.name!r} must join sums of one scale, got several")
+        self.scales, self._zeros = scales, numpy.zeros(1, int)
+        self.is_quantised = self._is_settled = True
 
     def read(self, label: str) -> Tensor:
         """Real numbers as float32, and integers that are not quantised as they are."""
@@ -143,37 +162,26 @@ class Slot:
             raise ValueError(f"{label} is {self.type} {self.shape}, but its data has {size} bytes")
         self._file.allowance.spend(count, label)
         values = numpy.frombuffer(data if size else b"", dtype).reshape(self.shape)
-        if self.is_quantised:
-            scale, zero = self.quantisation()
-            if {scale.size, zero.size} - {1, *self.shape} or scale.ndim != values.ndim:
-                raise ValueError(f"{label} has shape {self.shape}, but {scale.size} scales")
-            values = (values.astype("float64") - zero) * scale
-        tensor = torch.from_numpy(numpy.array(values))
-        return tensor.float() if tensor.is_floating_point() else tensor
+        is_real = self.is_quantised or dtype.kind == "f"
+        tensor = torch.from_numpy(values.astype("float32" if is_real else dtype))
+        return tensor.sub_(self.grid.zero).mul_(self.grid.scale) if self.grid else tensor
 
-    def _numpy_type(self, label: str) -> str:
+    def _numpy_type(self, label: str = "") -> str:
         if self.type not in _DTYPES:
-            raise ValueError(f"{label} must be one of {', '.join(_DTYPES)}; got {self.type}")
+            raise ValueError(
+                f"{label or repr(self.name)} must be one of {', '.join(_DTYPES)}; got {self.type}"
+            )
         return _DTYPES[self.type]
 
 
 class Operator:
     def __init__(self, graph: Subgraph, entry: Any) -> None:
         self.graph, self.entry = graph, entry
-        code = graph.file.model.operatorCodes[entry.opcodeIndex]
-        # Old files fill in only the deprecated field.
-        number = max(code.builtinCode, code.deprecatedBuiltinCode)
-        self.kind = _OPERATORS.get(number, f"operator {number}")
-        if self.kind == "CUSTOM":
-            self.kind = f"CUSTOM {(code.customCode or b'').decode(errors='replace')!r}"
+        self.kind = graph.file.kinds[entry.opcodeIndex]
+        self.options = options_of(self.kind, entry.builtinOptions)
         self.inputs = [None if i == -1 else graph.tensor(i) for i in _indices(entry.inputs)]
         self.outputs = [graph.tensor(index) for index in _indices(entry.outputs)]
-
-    @property
-    def options(self) -> Any:
-        if self.entry.builtinOptions is None:
-            raise ValueError("the operator's options are missing")
-        return self.entry.builtinOptions
+        self.intermediates = [graph.tensor(index) for index in _indices(entry.intermediates)]
 
     @property
     def output(self) -> Slot:

@@ -1,11 +1,15 @@
 """TFLite has no reversed LSTM: it runs a forward one between two flips of the time dim."""
 
-import warnings
+from collections.abc import Iterator
 
-from torch_ext.interop._layers import caller_level
-from torch_ext.interop.litert._file import Operator
+from torch_ext.interop.litert._file import Operator, Slot
 
 _FLIP = "REVERSE_V2"
+# These change a tensor's form alone, so a flip behind them is still beside the layer.
+_FORMS = (
+    *("CAST", "CONCATENATION", "DEQUANTIZE", "EXPAND_DIMS", "PACK", "QUANTIZE", "RESHAPE"),
+    *(_FLIP, "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TRANSPOSE", "UNPACK"),
+)
 
 
 class Flips:
@@ -22,7 +26,7 @@ class Flips:
         if (
             not (before and after)
             or before[0] in self._ends
-            or op.output in op.graph.outputs
+            or op.output in op.graph.returned
             or not all(_flips(each, dim) for each in before + after)
         ):
             return False
@@ -30,18 +34,38 @@ class Flips:
         self._ends.update(after)
         return True
 
-    def warn_of_the_rest(self, forward: dict[str, Operator]) -> None:
+    def refuse_the_rest(self, layers: dict[str, Operator]) -> None:
         """Chaining the modules would leave out these flips."""
-        for name, op in forward.items():
-            before, after = _neighbours(op)
-            sides = {"input": (before, self._ends), "output": (after, self._beginnings)}
-            for side, (neighbours, claimed) in sides.items():
-                if any(each.kind == _FLIP and each not in claimed for each in neighbours):
-                    warnings.warn(
-                        f"the file flips the {side} of {name!r}, and no module does: flip it "
-                        "yourself, or run the whole file with load_tflite",
-                        stacklevel=caller_level(),
+        claimed = self._beginnings | self._ends
+        seen: dict[str, set[Slot | Operator]] = {"input": set(), "output": set()}
+        for name, layer in layers.items():
+            for side, visited in seen.items():
+                if any(_reverses(op) and op not in claimed for op in _beside(layer, side, visited)):
+                    raise ValueError(
+                        f"the file flips the {side} of {name!r}, which no module can stand for. "
+                        "load_tflite runs the whole file, and has its layers in `model.layers`"
                     )
+
+
+def _beside(layer: Operator, side: str, visited: set[Slot | Operator]) -> Iterator[Operator]:
+    """The operators on that side of a layer, as far as they change the form alone."""
+    graph = layer.graph
+    pending = [layer.input(0)] if side == "input" else list(layer.outputs)
+    while pending:
+        if (slot := pending.pop()) in visited:
+            continue
+        visited.add(slot)
+        for op in [graph.writers.get(slot)] if side == "input" else graph.readers[slot]:
+            if op is not None and op.kind in _FORMS and op not in visited:
+                visited.add(op)
+                pending += filter(None, op.inputs) if side == "input" else op.outputs
+                yield op
+
+
+def _reverses(op: Operator) -> bool:
+    if op.kind == "STRIDED_SLICE" and op.input(3).is_constant:
+        return bool((op.input(3).read("the strides") < 0).any())
+    return op.kind == _FLIP
 
 
 def _neighbours(op: Operator) -> tuple[list[Operator], list[Operator]]:

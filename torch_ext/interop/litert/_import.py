@@ -1,19 +1,18 @@
 """Turns TFLite's SVDF and LSTM operators into modules."""
 
-import warnings
+import math
 
 import torch
-from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from torch_ext.interop._layers import (
-    caller_level,
     check_shape,
     first_layer_weights,
     located,
     unused_name,
     with_weights,
 )
+from torch_ext.interop.litert import _operands, _options
 from torch_ext.interop.litert._conventions import (
     ACTIVATIONS,
     AUX,
@@ -31,8 +30,9 @@ _FOREIGN_CELLS = ("LSTM", "RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_S
 
 
 def read_layers(file: File) -> dict[str, LSTM | SVDF]:
+    _operands.settle(file)
     layers: dict[str, LSTM | SVDF] = {}
-    flips, forward = Flips(), {}
+    flips, operators = Flips(), {}
     for op in file.operators():
         if op.kind in (*RECURRENT, *_FOREIGN_CELLS):
             name = unused_name(op.output.own_name or f"{op.kind}_{len(layers)}", layers)
@@ -41,9 +41,8 @@ def read_layers(file: File) -> dict[str, LSTM | SVDF]:
                     raise ValueError(f"only SVDF, {' and '.join(LSTMS)} can be loaded")
                 reverse = LSTMS.get(op.kind) is UNIDIRECTIONAL and flips.claim(op)
                 layers[name] = read_layer(op, reverse)
-            if not reverse:
-                forward[name] = op
-    flips.warn_of_the_rest(forward)
+            operators[name] = op
+    flips.refuse_the_rest(operators)
     return layers
 
 
@@ -52,11 +51,26 @@ def read_layer(op: Operator, reverse: bool = False) -> LSTM | SVDF:
 
 
 def _activation(op: Operator) -> str:
-    code = op.options.fusedActivationFunction
-    if not 0 <= code < len(ACTIVATIONS):
-        got = "SIGN_BIT" if code == schema.ActivationFunctionType.SIGN_BIT else f"code {code}"
-        raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}; got {got}")
-    return ACTIVATIONS[code]
+    _options.check(op.options)
+    if not op.output.is_quantised:
+        return ACTIVATIONS[op.options.fusedActivationFunction]
+    # The integer kernels look at no activation. The SVDF's only saturates, which may stand for one.
+    if op.kind != "SVDF":
+        return "tanh"
+    scale, zero, dtype = op.output.whole_grid()
+    low, high = ((code - zero) * scale for code in (torch.iinfo(dtype).min, torch.iinfo(dtype).max))
+    if low == 0:
+        return "relu6" if abs(high - 6) <= scale else "relu"
+    is_unit = abs(max(-low, high) - 1) <= scale
+    return "relu1" if is_unit else "identity"
+
+
+def _cell_clip(op: Operator) -> float | None:
+    """An integer cell state has a limit in any case."""
+    clip, state = max(op.options.cellClip, 0), op.input(LSTMS[op.kind][0].states[1])
+    if state.is_quantised:
+        return min(clip or math.inf, state.whole_grid().scale * 2**15)
+    return clip or None
 
 
 def _svdf(op: Operator) -> SVDF:
@@ -69,12 +83,8 @@ def _svdf(op: Operator) -> SVDF:
     if op.has(3):
         weights["bias"] = op.constant(3)
         check_shape(weights["bias"], "bias", (filters // rank,))
-    activation = _activation(op)
-    # The integer kernel only saturates, which acts as its ReLU if zero is the lowest value.
-    if op.output.type == "INT8" and op.output.quantisation()[1].item() > -128:
-        activation = "identity"
     sizes = (input_size, filters // rank, weights["weights_time"].shape[1], rank)
-    return with_weights(SVDF(*sizes, op.has(3), activation, device="meta"), weights)
+    return with_weights(SVDF(*sizes, op.has(3), _activation(op), device="meta"), weights)
 
 
 def _lstm(op: Operator, reverse: bool) -> LSTM:
@@ -89,10 +99,9 @@ def _lstm(op: Operator, reverse: bool) -> LSTM:
         )
     weights, activation = directions[0], _activation(op)
     if activation == "identity":
-        warnings.warn(
-            "an LSTM with no activation gives o * c here, as specified; LiteRT's own kernel "
-            "puts the candidate in place of c",
-            stacklevel=caller_level(),
+        raise ValueError(
+            "it must have an activation, got none: the specification then gives o * c, and "
+            "LiteRT's kernel o times the candidate"
         )
     coupled = not op.has(operands[0].weights["weight_ih"][0])
     projects = "weight_hr" in weights
@@ -109,7 +118,7 @@ def _lstm(op: Operator, reverse: bool) -> LSTM:
         layer_norm="weight_ln" in weights,
         proj_bias="bias_hr" in weights,
         activations=None if activation == "tanh" else ["sigmoid", activation, activation],
-        cell_clip=op.options.cellClip or None,
+        cell_clip=_cell_clip(op),
         proj_clip=(op.options.projClip or None) if projects else None,  # It acts on nothing else.
     )
     named = first_layer_weights(directions)

@@ -1,7 +1,6 @@
 """Turns a float file that `to_tflite` has built into a full-integer one."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy
@@ -9,11 +8,10 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
-from torch_ext.interop._layers import caller_level
 from torch_ext.interop.litert._calibration import Ranges
 from torch_ext.interop.litert._conventions import UNIDIRECTIONAL
 from torch_ext.interop.litert._file import File, Operator, Slot
-from torch_ext.interop.litert._graph import buffer_of
+from torch_ext.interop.litert._graph import buffer_of, pack
 
 # The scales and zero points that these kernels demand of their outputs.
 _FIXED = {
@@ -35,8 +33,12 @@ _CELL_EXPONENTS = (-15, -9)  # of the scales that LiteRT takes for a cell state
 _SMALLEST_SCALE = 1e-9
 
 
-def quantise(file: File, ranges: Ranges) -> None:
-    _Quantiser(file, ranges).run()
+def quantise(data: bytes, measured: File, ranges: Ranges) -> bytes:
+    """`measured` is the same file, whose tensors `ranges` names. It stays as it is."""
+    file = File(data)
+    twins = dict(zip(measured.graphs[0].tensors, file.graphs[0].tensors, strict=True))
+    _Quantiser(file, {twins[slot]: each for slot, each in ranges.items()}).run()
+    return pack(file.model)
 
 
 class _Quantiser:
@@ -109,12 +111,6 @@ class _Quantiser:
         for slot in (h, op.output):
             self._set(slot, h_scale, 0)
         least, most = _CELL_EXPONENTS
-        if self._peak(c) > (limit := 2 ** (15 + most)):
-            warnings.warn(
-                f"the cell state of {op.output.name!r} reaches {self._peak(c):.0f} on the "
-                f"calibration, but in int8 it saturates at {limit}",
-                stacklevel=caller_level(),
-            )
         exponent = math.ceil(math.log2(max(_HEADROOM * self._peak(c) / 32768, 2**least)))
         self._set(c, 2.0 ** min(exponent, most), 0, "INT16")
         # LiteRT takes the scale of o * tanh(c) from the last of five tensors without data.

@@ -1,8 +1,6 @@
 """Turns a whole TFLite file into one module."""
 
-from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 
@@ -17,15 +15,17 @@ from torch_ext.interop._network import (
     reads,
     refuse_unsupported,
 )
-from torch_ext.interop.litert import _steps, kernels
-from torch_ext.interop.litert._conventions import ACTIVATIONS, LSTMS
+from torch_ext.interop.litert import _binding, _operands, _steps, kernels
+from torch_ext.interop.litert._conventions import LSTMS
 from torch_ext.interop.litert._file import File, Operator, Slot, Subgraph
+from torch_ext.interop.litert._grid import Grid
 from torch_ext.interop.litert._import import RECURRENT, read_layer
-from torch_ext.interop.litert._model import Grid, TFLiteModel
+from torch_ext.interop.litert._model import TFLiteModel
 
 _CONTROL = ("WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 # Inputs that set an operator up, or start a state, and so are not weights.
 _SETTINGS = {"ASSIGN_VARIABLE": 1, "FILL": 1, "PADV2": 2, "POW": 1}
+_LABEL_LENGTH = 200
 
 
 def unsupported(file: File) -> list[str]:
@@ -37,6 +37,7 @@ def read_model(file: File) -> TFLiteModel:
     refuse_unsupported(unsupported(file))
     if not (file.graphs and file.graphs[0].outputs):
         raise ValueError("the model has no outputs")
+    _operands.settle(file)
     return _Builder(file).model
 
 
@@ -46,11 +47,13 @@ class _Builder:
         self._slots = [slot for graph in file.graphs for slot in graph.tensors]
         self._keys = {slot: key for key, slot in enumerate(self._slots)}
         self._bodies: dict[int, Body] = {}
+        self._variables: dict[Hashable, None] = {}
         self._takes_frames = False
         model = TFLiteModel([_input(x) for x in main.inputs], [y.name for y in main.outputs])
         self.model = model
-        model._grids = [_grid(slot) for slot in main.inputs]
+        model._grids = [slot.grid for slot in main.inputs]
         model._main = self._body(0, 0)
+        model._variables = list(self._variables)
         self._add_constants()
         model._set_main(model._main)
         known = {*model._members, *model._variables}
@@ -63,19 +66,31 @@ class _Builder:
         check_depth(depth)
         if index in self._bodies:
             raise ValueError(f"subgraph {index} must serve one operator, got several")
+        if not 0 <= index < len(self._file.graphs):
+            raise ValueError(
+                f"a subgraph's index must be below {len(self._file.graphs)}, got {index}"
+            )
         graph = self._file.graphs[index]
-        steps = []
+        steps = [self._rounding(x, x.grid) for x in graph.inputs if index == 0 and x.grid]
         for op in graph.operators:
-            label = f"{op.kind} operator" + (f" {op.output.name!r}" if op.outputs else "")
+            label = f"{op.kind} operator" + (
+                f" {op.output.name[:_LABEL_LENGTH]!r}" if op.outputs else ""
+            )
             with located(label):
                 if op.kind == "CALL_ONCE":
                     self.model._setup = self._body(op.options.initSubgraphIndex, depth + 1)
                 elif op.kind != "VAR_HANDLE":
                     steps.append(self._step(op, label, depth))
         # This drops what only made a recurrent layer's weights.
-        steps = needed(steps, {*self._of(graph.outputs), *self.model._variables})
+        kept = {key for step in steps for key in step.outputs if key in self._variables}
+        steps = needed(steps, {*self._of(graph.outputs), *kept})
         self._bodies[index] = Body(self._of(graph.inputs), steps, self._of(graph.outputs))
         return self._bodies[index]
+
+    def _rounding(self, slot: Slot, grid: Grid) -> Step:
+        """An input of real numbers becomes those of the nearest codes."""
+        label = f"input {slot.name[:_LABEL_LENGTH]!r}"
+        return Step(label, grid.round, self._of([slot]), self._of([slot]))
 
     def _of(self, slots: list[Slot] | list[Slot | None]) -> list[Hashable]:
         return [None if slot is None else self._keys[slot] for slot in slots]
@@ -94,9 +109,7 @@ class _Builder:
         if op.kind == "IF":
             indices = (op.options.thenSubgraphIndex, op.options.elseSubgraphIndex)
             return Step(label, _steps.branch, inputs, outputs, self._subgraphs(indices, depth))
-        _check_options(op)
-        function = partial(kernels.run, op.kind, op.entry.builtinOptions)
-        return Step(label, partial(_steps.typed, function, _types(op.outputs)), inputs, outputs)
+        return Step(label, _binding.kernel(op), inputs, outputs)
 
     def _subgraphs(self, indices: tuple[int, int], depth: int) -> list[Body]:
         return [self._body(index, depth + 1) for index in indices]
@@ -104,27 +117,23 @@ class _Builder:
     def _recurrent(self, op: Operator, label: str) -> Step:
         key = ("layer", self._keys[op.output])
         self.model._add(key, op.output.name, read_layer(op))
-        function: Callable[..., Any]
         if op.kind == "SVDF":
-            function, states, steps = _steps.svdf, [op.input(4)], 1
+            states, steps = [op.input(4)], 1
         else:
-            function = partial(_steps.lstm, len(op.outputs))
             states = [op.input(at) for direction in LSTMS[op.kind] for at in direction.states]
             steps = op.input(0).shape[0 if op.options.timeMajor else 1]
         self._takes_frames |= steps == 1
-        self.model._variables += self._of(states)
-        function = partial(_steps.typed, function, _types([*op.outputs, *states]))
+        self._variables |= dict.fromkeys(self._of(states))
         inputs = [key, *self._of([op.input(0), *states])]
-        return Step(label, function, inputs, self._of([*op.outputs, *states]))
+        return Step(label, _binding.cell(op), inputs, self._of([*op.outputs, *states]))
 
     def _variable(self, op: Operator) -> Hashable:
         handle = op.graph.writers.get(op.input(0))
         if handle is None or handle.kind != "VAR_HANDLE":
             raise ValueError("its variable must come from a VAR_HANDLE in the same subgraph")
         key = (handle.options.container or b"", handle.options.sharedName)
-        if key not in self.model._variables:
-            self.model._variables.append(key)
-            self._takes_frames = True
+        self._variables[key] = None
+        self._takes_frames = True
         return key
 
     def _add_constants(self) -> None:
@@ -142,27 +151,17 @@ class _Builder:
 
 
 def _is_empty_constant(graph: Subgraph, slot: Slot) -> bool:
-    return 0 in slot.shape and slot not in graph.writers and slot not in graph.inputs
+    return 0 in slot.shape and slot not in graph.writers and slot not in graph.given
 
 
 def _is_weight(graph: Subgraph, slot: Slot, value: torch.Tensor) -> bool:
-    for op in graph.readers[slot]:
-        if op.kind == "DEQUANTIZE" and not _is_weight(graph, op.output, value):
-            return False
-        if op.kind in _SETTINGS and op.input(_SETTINGS[op.kind]) is slot:
-            return False
-        if op.kind == "WHILE" and not value.any():
-            return False
-    return value.dim() > 0 and value.numel() > 0 and bool(value.isfinite().all())
-
-
-def _check_options(op: Operator) -> None:
-    options = op.entry.builtinOptions
-    if not 0 <= (code := getattr(options, "fusedActivationFunction", 0)) < len(ACTIVATIONS):
-        raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}; got code {code}")
-    for name in ("weightsFormat", "batchDims"):
-        if getattr(options, name, 0):
-            raise ValueError(f"{name} must be 0, got {getattr(options, name)}")
+    forms = [slot, *(op.output for op in graph.readers[slot] if op.kind == "DEQUANTIZE")]
+    uses = [(op, form) for form in forms for op in graph.readers[form]]
+    if any(op.kind in _SETTINGS and op.input(_SETTINGS[op.kind]) is form for op, form in uses):
+        return False
+    if any(op.kind == "WHILE" for op, _ in uses) and not value.any():
+        return False
+    return value.dim() > 0 and value.numel() > 0 and all(x.isfinite() for x in value.aminmax())
 
 
 def _input(slot: Slot) -> Input:
@@ -173,14 +172,3 @@ def _input(slot: Slot) -> Input:
 
 def _real_type(slot: Slot) -> torch.dtype:
     return torch.float32 if slot.is_quantised or slot.dtype.is_floating_point else slot.dtype
-
-
-def _grid(slot: Slot) -> Grid | None:
-    if not slot.is_quantised:
-        return None
-    scale, zero = slot.quantisation()
-    return Grid(scale.item(), int(zero.item()), slot.dtype)
-
-
-def _types(slots: list[Slot]) -> list[_steps.Type]:
-    return [_grid(slot) or _real_type(slot) for slot in slots]

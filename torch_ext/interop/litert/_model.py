@@ -1,31 +1,13 @@
 """The module that `load_tflite` returns: a network with the interpreter's variables."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext.interop._network import Body, Input, Network, Values
-
-
-class Grid(NamedTuple):
-    """The real numbers that a quantised tensor can hold."""
-
-    scale: float
-    zero: int
-    dtype: torch.dtype
-
-    def dequantise(self, codes: Tensor) -> Tensor:
-        return (codes.float() - self.zero) * self.scale
-
-    def saturate(self, x: Tensor) -> Tensor:
-        """Gradients pass the limits, or a saturated model could never learn."""
-        limits = torch.iinfo(self.dtype)
-        low, high = ((code - self.zero) * self.scale for code in (limits.min, limits.max))
-        if low == 0:  # This limit is how a quantised file applies ReLU.
-            x = x.relu()
-        return x.detach().clamp(low, high) + (x - x.detach())
+from torch_ext.interop.litert._grid import Grid  # Pickles of 0.2.0 look for it here.
 
 
 class TFLiteModel(Network):

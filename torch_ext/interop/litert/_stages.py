@@ -1,7 +1,7 @@
 """Reads a user's stack of layers as it computes in eval mode, without changing it."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from torch_ext import _compat
 from torch_ext._activations import ActivationLike
-from torch_ext.interop._layers import caller_level, located
+from torch_ext.interop._layers import located
+from torch_ext.interop._stored_inputs import _supply
 from torch_ext.nn import LSTM, SVDF
 
 _SKIPPED = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
@@ -46,7 +47,7 @@ def read_stages(layers: Any) -> list[Stage]:
     stages = []
     for name, layer in _flatten(layers, ""):
         if type_before_parametrizations(layer) not in _SKIPPED:
-            with located(f"layer {name!r}"), torch.no_grad():
+            with located(f"layer {name!r}"), torch.no_grad(), _in_eval_mode(layer):
                 stages.append(_stage(name, layer))
     return stages
 
@@ -77,9 +78,11 @@ def clamp_name(layer: Any) -> str | None:
 
 def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(item, nn.Module) and type_before_parametrizations(item) in _TYPES:
+        _refuse_own_code(item, name or "0")
         yield name or "0", item
     elif isinstance(item, Iterable) and not isinstance(item, (str, Tensor)):
-        _warn_of_own_forward(item, name)
+        if isinstance(item, nn.Module):
+            _refuse_own_code(item, name)
         container = (
             _compat.children(item) if isinstance(item, (nn.Sequential, nn.ModuleDict)) else item
         )
@@ -97,15 +100,38 @@ def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _warn_of_own_forward(container: Any, name: str) -> None:
-    """Not an error, since a Sequential needs one just to drop the recurrent layers' states."""
-    forward = getattr(type(container), "forward", nn.Module.forward)
-    if forward not in (nn.Module.forward, nn.Sequential.forward):
-        warnings.warn(
-            f"{type(container).__name__}{name and f' (layer {name!r})'} has a forward of its own, "
-            "but the file only runs its layers in order. If that is right, pass them as a list",
-            stacklevel=caller_level(),
+def _refuse_own_code(module: nn.Module, name: str) -> None:
+    """A file holds only the layers, so whatever else a call runs would be lost."""
+    kind: Any = type_before_parametrizations(module)
+    label = kind.__name__ + (name and f" (layer {name!r})")
+    is_plain = kind in _TYPES or (
+        kind.forward in (nn.Module.forward, nn.Sequential.forward)
+        and kind.__call__ is nn.Module.__call__
+    )
+    if not is_plain or "forward" in vars(module):
+        advice = "Remove it" if is_plain else "If it only runs them in order, pass them as a list"
+        raise ValueError(
+            f"{label} has a forward of its own, but the file would hold only its layers. {advice}"
         )
+    # What from_onnx stored is refused by name, unless it has been set to None.
+    if hooks := [each for each in _compat.hooks_besides_weights(module) if each is not _supply]:
+        raise ValueError(
+            f"{label} runs the forward hook {getattr(hooks[0], '__name__', hooks[0])!r}, which the "
+            "file cannot hold. Remove it for the export"
+        )
+
+
+@contextmanager
+def _in_eval_mode(layer: nn.Module) -> Iterator[None]:
+    """A parametrization may drop weights or update itself in training mode."""
+    modes = {module: module.training for module in layer.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _stage(name: str, layer: Any) -> Stage:

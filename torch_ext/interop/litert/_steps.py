@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext.interop.litert._model import Grid
+from torch_ext.interop.litert import kernels
+from torch_ext.interop.litert._grid import Grid, Type
 from torch_ext.nn import LSTM, SVDF
 
-Type = Grid | torch.dtype
 Subgraph = Callable[..., list[Tensor]]
 
 
@@ -21,10 +21,8 @@ def typed(function: Callable[..., Any], types: Sequence[Type], *inputs: Any) -> 
 
 
 def _fit(x: Tensor, type: Type) -> Tensor:
-    if isinstance(type, Grid):
-        return type.saturate(x)
-    # A model that was converted to another float type stays in it.
-    return x if type.is_floating_point and x.is_floating_point() else x.to(type)
+    # Only models that 0.2.0 pickled have a grid here. They go on computing what they did.
+    return type.saturate(x) if isinstance(type, Grid) else kernels.converted(x, type)
 
 
 def svdf(layer: SVDF, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:

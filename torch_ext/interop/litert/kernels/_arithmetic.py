@@ -1,5 +1,6 @@
 """Products, reductions and elementwise functions."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -56,8 +57,16 @@ _WITHOUT_OPTIONS: dict[str, Callable[..., Tensor]] = {
     "SUB": torch.sub,
     "TANH": torch.tanh,
 }
+
+
+def _mean(x: Tensor, dims: list[int], keep: bool) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(dims, keep)
+    return x.sum(dims, keep).div(math.prod(x.shape[dim] for dim in dims), rounding_mode="trunc")
+
+
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    "MEAN": torch.mean,
+    "MEAN": _mean,
     "REDUCE_MAX": torch.amax,
     "REDUCE_MIN": torch.amin,
     "SUM": torch.sum,
@@ -69,7 +78,7 @@ def _ignoring_options(function: Callable[..., Tensor], options: Any, *inputs: Te
 
 
 def _reduce(function: Callable[..., Tensor], options: Any, x: Tensor, axes: Tensor) -> Tensor:
-    dims = sorted({axis % x.dim() for axis in axes.flatten().tolist()})
+    dims = sorted({axis % x.dim() for axis in axes.flatten().tolist()}) if x.dim() else []
     return function(x, dims, options.keepDims) if dims else x
 
 
@@ -85,7 +94,7 @@ def _batch_matmul(options: Any, a: Tensor, b: Tensor) -> Tensor:
 KERNELS: dict[str, Callable[..., Any]] = {
     **{kind: partial(_ignoring_options, each) for kind, each in _WITHOUT_OPTIONS.items()},
     **{kind: partial(_reduce, each) for kind, each in _REDUCTIONS.items()},
-    "ARG_MAX": lambda _, x, axis: x.argmax(int(axis)),
+    "ARG_MAX": lambda _, x, axis: (x.byte() if x.dtype == torch.bool else x).argmax(int(axis)),
     "BATCH_MATMUL": _batch_matmul,
     "FULLY_CONNECTED": _fully_connected,
     "GELU": lambda o, x: functional.gelu(x, approximate="tanh" if o.approximate else "none"),

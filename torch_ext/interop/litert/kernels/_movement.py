@@ -56,6 +56,11 @@ def _strided_slice(options: Any, x: Tensor, *bounds: Tensor) -> Tensor:
     return x
 
 
+def _gather(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """A negative index is an error, as in LiteRT."""
+    return gathered(x, torch.where(indices < 0, indices - x.shape[dim], indices), dim)
+
+
 def _update_slice(_: Any, x: Tensor, update: Tensor, begin: Tensor) -> Tensor:
     widths = []
     for first, size, part in zip(begin.tolist(), x.shape, update.shape, strict=True):
@@ -89,10 +94,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "CAST": lambda _, x: x,  # Each result is given its tensor's type.
     "CONCATENATION": lambda options, *parts: torch.cat(parts, options.axis),
     "DYNAMIC_UPDATE_SLICE": _update_slice,
-    "EMBEDDING_LOOKUP": lambda _, indices, table: gathered(table, indices, 0),
+    "EMBEDDING_LOOKUP": lambda _, indices, table: _gather(table, indices, 0),
     "EXPAND_DIMS": lambda _, x, axis: x.unsqueeze(int(axis)),
     "FILL": lambda _, shape, value: value.expand(shape.tolist()),
-    "GATHER": lambda options, x, indices: gathered(x, indices, options.axis),
+    "GATHER": lambda options, x, indices: _gather(x, indices, options.axis),
     "MIRROR_PAD": _mirror_pad,
     "PACK": lambda options, *parts: torch.stack(parts, options.axis),
     "PAD": lambda _, x, widths: padded(x, widths.tolist()),
