@@ -1,5 +1,6 @@
 """Finds and replaces what a model holds besides its children, at any depth of its attributes."""
 
+import contextlib
 import dis
 import gc
 import logging
@@ -82,6 +83,7 @@ def change_in(holder: Any, change: Callable[[Any], Any]) -> None:
     elif kind is partial:
         change_in(holder.keywords, change)
         function, args = changed((holder.func, holder.args), change)
-        holder.__setstate__((function, args, holder.keywords, vars(holder)))
+        partial.__setstate__(holder, (function, args, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
     if kind.__dictoffset__ and not issubclass(kind, _OUTSIDE):
-        change_in(object.__getattribute__(holder, "__dict__"), change)
+        with contextlib.suppress(AttributeError):  # some built-in types hide theirs
+            change_in(object.__getattribute__(holder, "__dict__"), change)

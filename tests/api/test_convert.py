@@ -1,5 +1,7 @@
 """torch_ext.convert and revert."""
 
+import asyncio
+import contextlib
 import copy
 import functools
 import pickle
@@ -187,6 +189,17 @@ def test_whatever_holds_a_layer_follows_it(holder, fresh_compiler):
             assert_close(model.held[0](x), want)
         assert any(event.name.startswith("torch_ext::") for event in profile.events()) == ours
         assert model.gru is layer
+
+
+def test_a_model_may_hold_anything():
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        model = Model()
+        model.held = [
+            loop.create_future(),
+            functools.update_wrapper(functools.partial(Model), torch.nn.Module),
+        ]
+        assert type(torch_ext.convert(model).gru) is torch_ext.nn.GRU
+    assert model.held[1].func is Model
 
 
 def test_a_bare_layer_whose_forward_was_replaced_is_changed_in_place():

@@ -245,6 +245,7 @@ def test_what_is_made_of_a_weight_is_a_plain_tensor():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)[NAME]
     for each in (weight.clone(), weight * 1, copy.deepcopy(weight), loaded):
         assert type(each) is torch.Tensor and torch.equal(each, layer.weight_hh_l0)
+    assert f"{weight[0, 0]:.3f}" == f"{layer.weight_hh_l0[0, 0].item():.3f}"
     other = nn.GRU(3, 4)
     other.load_state_dict(frozen.state_dict())
     assert torch.equal(other.weight_hh_l0, layer.weight_hh_l0)

@@ -48,6 +48,9 @@ class ReadOnly(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.clone())
 
+    def __format__(self, specification: str) -> str:
+        return format(self.clone(), specification)
+
 
 def _is_view(value: Any, tensors: list[Any]) -> bool:
     return type(value) is Tensor and any(_compat.is_alias(value, each) for each in tensors)
