@@ -228,7 +228,7 @@ def assert_all_close(got, want, dtype, with_rounding=None):
     """`with_rounding` is `want` with narrow operands, whose distance from it is allowed for."""
     for ours, theirs, near in zip(got, want, with_rounding or want, strict=True):
         assert ours.dtype == dtype
-        scale = max(1.0, theirs.abs().max().item()) if theirs.numel() else 1.0
+        scale = theirs.abs().max().item() if theirs.numel() else 0.0
         bound = TOLERANCE[dtype] * scale + (allowance(theirs, near) if with_rounding else 0)
         torch.testing.assert_close(ours.cpu().double(), theirs.cpu().double(), rtol=0, atol=bound)
 

@@ -37,8 +37,8 @@ class Gru {
 
   void configure(Setup& setup, bool final_only, bool linear_before_reset, bool reset_gate_first,
                  const ActivationList& activations, double clip, double layer_norm_eps) {
-    gate_ = setup.activation<T>(activations, 0, 2, Kind::kSigmoid, clip);
-    candidate_ = setup.activation<T>(activations, 1, 2, Kind::kTanh, clip);
+    setup.choose(gate_, activations, 0, 2, clip);
+    setup.choose(candidate_, activations, 1, 2, clip);
     epsilon_ = layer_norm_epsilon<T>(layer_norm_eps, kBaEpsilon);
     linear_before_reset_ = linear_before_reset;
     reset_gate_first_ = reset_gate_first;
@@ -66,8 +66,8 @@ class Gru {
   TE_INLINE void make_plain() {
     linear_before_reset_ = true;
     normalised_ = false;
-    gate_ = {Kind::kSigmoid};
-    candidate_ = {Kind::kTanh};
+    gate_ = {};
+    candidate_ = {};
   }
 
   template <class Units>
@@ -78,10 +78,7 @@ class Gru {
       });
       return;
     }
-    if (TE_UNLIKELY(normalised_)) {
-      Norm::forward(units, size_, kSums, epsilon_,
-                    [](const auto& u, auto field) TE_LAMBDA { return u[field]; });
-    }
+    if (TE_UNLIKELY(normalised_)) Norm::forward(units, size_, kSums, epsilon_);
     units.each(size_, [&](const auto& u) TE_LAMBDA {
       const auto s = evaluate(u);
       u.emit(0, (T(1) - s.update.value) * s.candidate.value + s.update.value * u[kHidden]);
@@ -171,7 +168,7 @@ class Gru {
     if (TE_UNLIKELY(normalised_)) {
       sum += gained(u, block ? u[kRecurrentGate + 1] : u[kRecurrentGate], kRecurrentGain, block);
     }
-    return gate_.template usually<Kind::kSigmoid>(plus_biases(u, sum, block));
+    return gate_(plus_biases(u, sum, block));
   }
 
   template <class Unit>
@@ -188,7 +185,7 @@ class Gru {
       sum = plus(u, sum, kRecurrentBias, kCandidateBlock);
     }
     s.update = gate(u, !reset_block());
-    s.candidate = candidate_.template usually<Kind::kTanh>(sum);
+    s.candidate = candidate_(sum);
     return s;
   }
 
@@ -213,15 +210,14 @@ class Gru {
       return u.d(kCandidateArgument + field) *
              u.vector(kInputGain, field == kCandidate ? kCandidateBlock : field - kGate);
     };
-    Norm::template backward<T>(units, size_, kSums, d_normal,
-                               [](const auto& u, auto field, auto d)
-                                   TE_LAMBDA { u.set_d(field, d); });
+    Norm::template backward<T>(units, size_, kSums, d_normal);
   }
 
   int size_ = 0;
   bool linear_before_reset_ = false, reset_gate_first_ = false, normalised_ = false;
   T epsilon_ = 0;
-  Activation<T> gate_, candidate_;
+  Usually<T, Kind::kSigmoid> gate_;
+  Usually<T, Kind::kTanh> candidate_;
 };
 
 }  // namespace torch_ext

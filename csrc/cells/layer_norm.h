@@ -29,10 +29,21 @@ struct LayerNorm {
   static constexpr int kCount = kGroups * kPerGroup;
   static_assert(kScalar + kGroups <= kMaxScalars);
 
+  struct InPlace {
+    template <class Unit>
+    TE_INLINE auto operator()(const Unit& u, int field) const {
+      return u[field];
+    }
+    template <class Unit, class V>
+    TE_INLINE void operator()(const Unit& u, int field, V d) const {
+      u.set_d(field, d);
+    }
+  };
+
   // Sets each field to the normalised value(u, field).
-  template <class Units, class T, class Value>
+  template <class Units, class T, class Value = InPlace>
   static TE_INLINE void forward(const Units& units, int width, FieldSet fields, T epsilon,
-                                const Value& value) {
+                                const Value& value = {}) {
     const auto term = [&](const auto& u, auto k)
                           TE_LAMBDA { return value(u, Constant<kFirst + decltype(k)::value>{}); };
     units.each_row([&](const auto& row) TE_LAMBDA {
@@ -58,9 +69,9 @@ struct LayerNorm {
   }
 
   // From d_normal(u, field), calls take(u, field, the gradient of what was normalised).
-  template <class T, class Units, class DNormal, class Take>
+  template <class T, class Units, class DNormal, class Take = InPlace>
   static TE_INLINE void backward(const Units& units, int width, FieldSet fields,
-                                 const DNormal& d_normal, const Take& take) {
+                                 const DNormal& d_normal, const Take& take = {}) {
     // Two sums for each group: of the gradients, and of their products with the values.
     FieldSet used = 0;
     unroll<kGroups>([&](auto group) TE_LAMBDA {

@@ -1,8 +1,7 @@
-// NNAPI's LSTM, with Ba's layer norm as an alternative to its own.
-//
-// Either norm replaces the sums by their normalised values. NNAPI's takes each gate's whole sum,
-// peephole included. Ba's takes the input's sums and the recurrent ones, each over all gates, and
-// the new c on its way out.
+// NNAPI's LSTM, in three forms: without layer norm, with NNAPI's, and with Ba's. All have
+//   i, f, o = gate(argument)     g = candidate(argument)     i = 1 - f when coupled
+//   c' = clip(f c + i g)         m = o squash(shown c')      h' = clip(P m + b), or m without P
+// and differ in the arguments and in the c' that is shown. A peephole p sees c, but c' for o.
 #pragma once
 
 #include "cells/layer_norm.h"
@@ -33,7 +32,8 @@ class Lstm {
   };
 
   enum Field : int {
-    kInputGate,  // absent when coupled
+    kSums,               // a norm replaces these by their normalised values
+    kInputGate = kSums,  // absent when coupled
     kForgetGate,
     kCandidate,
     kOutputGate,
@@ -51,9 +51,9 @@ class Lstm {
 
   void configure(Setup& setup, bool coupled, const ActivationList& activations, double clip,
                  double cell_clip, double proj_clip, double layer_norm_eps, bool return_cells) {
-    gate_ = setup.activation<T>(activations, 0, 3, Kind::kSigmoid, clip);
-    candidate_ = setup.activation<T>(activations, 1, 3, Kind::kTanh, clip);
-    squash_ = setup.activation<T>(activations, 2, 3, Kind::kTanh);
+    setup.choose(gate_, activations, 0, 3, clip);
+    setup.choose(candidate_, activations, 1, 3, clip);
+    setup.choose(squash_, activations, 2, 3);
     cell_clip_ = checked_limit<T>(cell_clip, "cell_clip");
     projection_clip_ = checked_limit<T>(proj_clip, "proj_clip");
     coupled_ = coupled;
@@ -61,12 +61,12 @@ class Lstm {
     projects_ = setup.has(kProjection);
     TE_CHECK(projects_ || !setup.has(kProjectionBias), "projection_bias needs a projection");
     norm_ = setup.has(kGain) ? Norm::kNnapi : setup.has(kInputGain) ? Norm::kBa : Norm::kNone;
+    const bool ba = norm_ == Norm::kBa;
     for (int slot = kInputGain; slot <= kCellBias; ++slot) {
-      TE_CHECK(setup.has(slot) == (norm_ == Norm::kBa),
+      TE_CHECK(setup.has(slot) == ba,
                "Ba's layer norm must have its three gains and its bias, and not NNAPI's gain too");
     }
-    epsilon_ =
-        layer_norm_epsilon<T>(layer_norm_eps, norm_ == Norm::kBa ? kBaEpsilon : kNnapiEpsilon);
+    epsilon_ = layer_norm_epsilon<T>(layer_norm_eps, ba ? kBaEpsilon : kNnapiEpsilon);
     declare_weights(setup);
     lay_out(setup.plan);
     setup.plan.outputs += return_cells;
@@ -79,100 +79,199 @@ class Lstm {
     coupled_ = peeps_ = projects_ = false;
     norm_ = Norm::kNone;
     cell_clip_ = 0;
-    gate_ = {Kind::kSigmoid};
-    candidate_ = {Kind::kTanh};  // GCC loses track of a value that is copied from squash_
-    squash_ = {Kind::kTanh};
+    gate_ = {};
+    candidate_ = {};  // GCC loses track of a value that is copied from squash_
+    squash_ = {};
   }
 
   template <class Units>
   TE_INLINE void forward(int stage, const Units& units) const {
-    if (stage == 1) {
-      units.each(outputs_, [&](const auto& u) TE_LAMBDA { u.emit(0, project(u).value); });
-      return;
-    }
-    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
-      SideNorm::forward(units, cells_, both_sides(), epsilon_,
-                        [](const auto& u, auto field) TE_LAMBDA { return u[field]; });
-    }
-    if (TE_UNLIKELY(norm_ == Norm::kNnapi)) normalise<GateNorm>(units, early_gates());
-    units.each(cells_, [&](const auto& u) TE_LAMBDA {
-      const auto c = update(u).cell.value;
-      u.set(kNewCell, c);
-      u.emit(1, c);
-    });
-    if (TE_UNLIKELY(norm_ == Norm::kNnapi && peeps_)) normalise<OutputGateNorm>(units, kAll);
-    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
-      CellNorm::forward(units, cells_, kAll, epsilon_,
-                        [](const auto& u, auto) TE_LAMBDA { return u[kNewCell]; });
-    }
-    units.each(cells_, [&](const auto& u) TE_LAMBDA {
-      const auto m = gate<kOutputGate>(u).value * squashed(u).value;
-      projects_ ? u.set(kUnprojected, m) : u.emit(0, m);
-    });
+    if (stage == 0) return run<true>(units);
+    units.each(outputs_, [&](const auto& u) TE_LAMBDA { u.emit(0, project(u).value); });
   }
 
-  // Between the passes, the carry of c holds the gradient of the new c.
   template <class Units>
   TE_INLINE void backward(int stage, const Units& units) const {
-    if (stage == 1) {
-      units.each(outputs_, [&](const auto& u) TE_LAMBDA {
-        u.set_d(kProjected, take_d_hidden(u) * project(u).slope);
-      });
-      return;
-    }
-    units.each(cells_, [&](const auto& u) TE_LAMBDA {
-      const auto o = gate<kOutputGate>(u), y = squashed(u);
-      const auto d_m = projects_ ? u.d(kUnprojected) : take_d_hidden(u);
-      set_d_argument<kOutputGate>(u, d_m * y.value * o.slope);
-      const auto d_squashed = d_m * o.value * y.slope;
-      TE_UNLIKELY(norm_ == Norm::kBa) ? u.set_d(kCellArgument, d_squashed)
-                                      : add_to_d_cell(u, d_squashed);
+    if (stage == 0) return run<false>(units);
+    units.each(outputs_, [&](const auto& u) TE_LAMBDA {
+      u.set_d(kProjected, take_d_hidden(u) * project(u).slope);
     });
-    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
-      CellNorm::template backward<T>(
-          units, cells_, kAll,
-          [](const auto& u, auto) TE_LAMBDA { return u.d(kCellArgument) * u.vector(kCellGain, 0); },
-          [](const auto& u, auto, auto d) TE_LAMBDA { add_to_d_cell(u, d); });
-    }
-    if (TE_UNLIKELY(peeps_)) {
-      if (norm_ == Norm::kNnapi) denormalise<OutputGateNorm>(units, kAll);
-      units.each(cells_, [&](const auto& u) TE_LAMBDA { back_through_peephole<kOutputGate>(u); });
-    }
-    units.each(cells_, [&](const auto& u) TE_LAMBDA {
-      const auto s = update(u);
-      const auto d_c = u.carry(1) * s.cell.slope, d_input = d_c * s.candidate.value;
-      auto d_forget = d_c * u[kCell];
-      if (coupled_) {
-        d_forget -= d_input;
-      } else {
-        set_d_argument<kInputGate>(u, d_input * s.input.slope);
-      }
-      set_d_argument<kForgetGate>(u, d_forget * s.forget.slope);
-      set_d_argument<kCandidate>(u, d_c * s.input.value * s.candidate.slope);
-      u.set_carry(1, d_c * s.forget.value);
-    });
-    if (TE_UNLIKELY(norm_ == Norm::kNnapi)) denormalise<GateNorm>(units, early_gates());
-    if (TE_UNLIKELY(norm_ == Norm::kBa)) denormalise<SideNorm>(units, both_sides());
-    if (TE_UNLIKELY(peeps_)) {
-      units.each(cells_, [&](const auto& u) TE_LAMBDA {
-        if (!coupled_) back_through_peephole<kInputGate>(u);
-        back_through_peephole<kForgetGate>(u);
-      });
-    }
   }
 
  private:
   enum class Norm : char { kNone, kNnapi, kBa };
-  using GateNorm = LayerNorm<kInputGate, kGates, 1, 0>;
-  using OutputGateNorm = LayerNorm<kOutputGate, 1, 1, kOutputGate>;
-  using SideNorm = LayerNorm<kInputGate, 2, kGates, 0>;
-  using CellNorm = LayerNorm<kNormalCell, 1, 1, 2>;
   static constexpr FieldSet kAll = ~0u;
 
-  template <class V>
-  struct Update {
-    Sloped<V> input, forget, candidate, cell;
-  };
+  template <bool kForward, class Units>
+  TE_INLINE void run(const Units& units) const {
+    if (TE_UNLIKELY(norm_ == Norm::kNnapi)) return with_nnapi_norm<kForward>(units);
+    if (TE_UNLIKELY(norm_ == Norm::kBa)) return with_ba_norm<kForward>(units);
+    without_norm<kForward>(units);
+  }
+
+  // argument = W x + R h + p c + b, so its gradient is that of the sum.
+  template <bool kForward, class Units>
+  TE_INLINE void without_norm(const Units& units) const {
+    const auto argument = [&](const auto& u, int gate) TE_LAMBDA {
+      return plus_biases(u, plus_peephole(u, u[gate], gate), block(gate));
+    };
+    const auto shown = [](const auto& u) TE_LAMBDA { return u[kNewCell]; };
+    if constexpr (kForward) {
+      emit_cell(units, argument);
+      emit_output(units, argument, shown);
+    } else {
+      back_through_output<kSums>(units, argument, shown);
+      back_through_peepholes<kSums, kOutputGate>(units);
+      back_through_cell<kSums>(units, argument);
+      back_through_peepholes<kSums, kInputGate, kForgetGate>(units);
+    }
+  }
+
+  // argument = LN(W x + R h + p c) gain + b, gate by gate. With a peephole, o's norm waits for c'.
+  template <bool kForward, class Units>
+  TE_INLINE void with_nnapi_norm(const Units& units) const {
+    using EarlyNorm = LayerNorm<kSums, kGates, 1, 0>;
+    using LateNorm = LayerNorm<kOutputGate, 1, 1, kOutputGate>;
+    const FieldSet early = gates() & ~(FieldSet(peeps_) << kOutputGate);
+    const auto sum = [&](const auto& u, int g) TE_LAMBDA { return plus_peephole(u, u[g], g); };
+    const auto argument = [&](const auto& u, int gate) TE_LAMBDA {
+      return plus_biases(u, u[gate] * u.vector(kGain, block(gate)), block(gate));
+    };
+    const auto shown = [](const auto& u) TE_LAMBDA { return u[kNewCell]; };
+    if constexpr (kForward) {
+      EarlyNorm::forward(units, cells_, early, epsilon_, sum);
+      emit_cell(units, argument);
+      if (peeps_) LateNorm::forward(units, cells_, kAll, epsilon_, sum);
+      emit_output(units, argument, shown);
+    } else {
+      const auto d_normal = [&](const auto& u, int gate) TE_LAMBDA {
+        return u.d(kArguments + gate) * u.vector(kGain, block(gate));
+      };
+      back_through_output<kArguments>(units, argument, shown);
+      if (peeps_) LateNorm::template backward<T>(units, cells_, kAll, d_normal);
+      back_through_peepholes<kSums, kOutputGate>(units);
+      back_through_cell<kArguments>(units, argument);
+      EarlyNorm::template backward<T>(units, cells_, early, d_normal);
+      back_through_peepholes<kSums, kInputGate, kForgetGate>(units);
+    }
+  }
+
+  // argument = LN(W x) gain + LN(R h) gain + p c + b, where each norm spans all the gates.
+  template <bool kForward, class Units>
+  TE_INLINE void with_ba_norm(const Units& units) const {
+    using SumNorm = LayerNorm<kSums, 2, kGates, 0>;
+    using CellNorm = LayerNorm<kNormalCell, 1, 1, 2>;
+    const FieldSet sums = gates() | gates() << kRecurrentSums;
+    const auto argument = [&](const auto& u, int gate) TE_LAMBDA {
+      const auto sum = u[gate] * u.vector(kInputGain, block(gate)) +
+                       u[kRecurrentSums + gate] * u.vector(kRecurrentGain, block(gate));
+      return plus_biases(u, plus_peephole(u, sum, gate), block(gate));
+    };
+    const auto shown = [](const auto& u) TE_LAMBDA {
+      return u[kNormalCell] * u.vector(kCellGain, 0) + u.vector(kCellBias, 0);
+    };
+    if constexpr (kForward) {
+      SumNorm::forward(units, cells_, sums, epsilon_);
+      emit_cell(units, argument);
+      CellNorm::forward(units, cells_, kAll, epsilon_,
+                        [](const auto& u, int) TE_LAMBDA { return u[kNewCell]; });
+      emit_output(units, argument, shown);
+    } else {
+      back_through_output<kArguments, kCellArgument>(units, argument, shown);
+      CellNorm::template backward<T>(
+          units, cells_, kAll,
+          [](const auto& u, int) TE_LAMBDA { return u.d(kCellArgument) * u.vector(kCellGain, 0); },
+          [](const auto& u, int, auto d) TE_LAMBDA { u.set_carry(1, u.carry(1) + d); });
+      back_through_peepholes<kArguments, kOutputGate>(units);
+      back_through_cell<kArguments>(units, argument);
+      back_through_peepholes<kArguments, kInputGate, kForgetGate>(units);
+      SumNorm::template backward<T>(units, cells_, sums, [&](const auto& u, int field) TE_LAMBDA {
+        const int gate = field % kGates, gain = kInputGain + field / kGates;
+        return u.d(kArguments + gate) * u.vector(gain, block(gate));
+      });
+    }
+  }
+
+  template <class Units, class Argument>
+  TE_INLINE void emit_cell(const Units& units, const Argument& argument) const {
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto c = update(u, argument).cell.value;
+      u.set(kNewCell, c);
+      u.emit(1, c);
+    });
+  }
+
+  template <class Units, class Argument, class Shown>
+  TE_INLINE void emit_output(const Units& units, const Argument& argument, Shown shown) const {
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto m = gate_(argument(u, kOutputGate)).value * squash_(shown(u)).value;
+      projects_ ? u.set(kUnprojected, m) : u.emit(0, m);
+    });
+  }
+
+  // The arguments' gradients start at field kD. Between passes, c's carry is the gradient of c'.
+  template <int kD, int kDShown = kNone, class Units, class Argument, class Shown>
+  TE_INLINE void back_through_output(const Units& units, Argument argument, Shown shown) const {
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto o = gate_(argument(u, kOutputGate)), y = squash_(shown(u));
+      const auto d_m = projects_ ? u.d(kUnprojected) : take_d_hidden(u);
+      const auto d_shown = d_m * o.value * y.slope;
+      u.set_d(kD + kOutputGate, d_m * y.value * o.slope);
+      kDShown == kNone ? u.set_carry(1, u.carry(1) + d_shown) : u.set_d(kDShown, d_shown);
+    });
+  }
+
+  template <int kD, class Units, class Argument>
+  TE_INLINE void back_through_cell(const Units& units, const Argument& argument) const {
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      const auto s = update(u, argument);
+      const auto d_c = u.carry(1) * s.cell.slope, d_input = d_c * s.candidate.value;
+      const auto d_forget = coupled_ ? d_c * u[kCell] - d_input : d_c * u[kCell];
+      if (!coupled_) u.set_d(kD + kInputGate, d_input * s.input.slope);
+      u.set_d(kD + kForgetGate, d_forget * s.forget.slope);
+      u.set_d(kD + kCandidate, d_c * s.input.value * s.candidate.slope);
+      u.set_carry(1, d_c * s.forget.value);
+    });
+  }
+
+  template <int kD, int kFirstGate, int kLastGate = kFirstGate, class Units>
+  TE_INLINE void back_through_peepholes(const Units& units) const {
+    if (!TE_UNLIKELY(peeps_)) return;
+    units.each(cells_, [&](const auto& u) TE_LAMBDA {
+      unroll<kLastGate + 1, kFirstGate>([&](int gate) TE_LAMBDA {
+        if (gate == kInputGate && coupled_) return;
+        u.set_carry(1, u.carry(1) + u.vector(kPeephole, peephole_block(gate)) * u.d(kD + gate));
+      });
+    });
+  }
+
+  template <class Unit, class Argument>
+  TE_INLINE auto update(const Unit& u, const Argument& argument) const {
+    struct {
+      Sloped<decltype(u[kCell])> input, forget, candidate, cell;
+    } s{};
+    s.forget = gate_(argument(u, kForgetGate));
+    s.input = coupled_ ? decltype(s.input){T(1) - s.forget.value} : gate_(argument(u, kInputGate));
+    s.candidate = candidate_(argument(u, kCandidate));
+    s.cell = clip(s.forget.value * u[kCell] + s.input.value * s.candidate.value, cell_clip_);
+    return s;
+  }
+
+  template <class Unit>
+  TE_INLINE auto project(const Unit& u) const {
+    return clip(plus(u, u[kProjected], kProjectionBias, 0), projection_clip_);
+  }
+
+  template <class Unit, class V>
+  TE_INLINE V plus_peephole(const Unit& u, V sum, int gate) const {
+    if (gate == kCandidate || !peeps_) return sum;
+    return sum + u.vector(kPeephole, peephole_block(gate)) * u[peeped_field(gate)];
+  }
+
+  TE_INLINE FieldSet gates() const { return field_range(coupled_, kGates - coupled_); }
+  TE_INLINE int block(int gate) const { return gate - coupled_; }
+  TE_INLINE int peephole_block(int gate) const { return block(gate) - (gate == kOutputGate); }
+  static TE_INLINE int peeped_field(int gate) { return gate == kOutputGate ? kNewCell : kCell; }
 
   void declare_weights(Setup& setup) {
     const int gates = kGates - coupled_;
@@ -236,111 +335,12 @@ class Lstm {
     }
   }
 
-  TE_INLINE FieldSet gates() const { return field_range(coupled_, kGates - coupled_); }
-  TE_INLINE FieldSet both_sides() const { return gates() | gates() << kRecurrentSums; }
-  // The gates that do not wait for the new c.
-  TE_INLINE FieldSet early_gates() const { return gates() & ~(FieldSet(peeps_) << kOutputGate); }
-
-  TE_INLINE int block(int gate) const { return gate - coupled_; }
-  TE_INLINE int peephole_block(int gate) const { return block(gate) - (gate == kOutputGate); }
-  static TE_INLINE constexpr int peeped_field(int gate) {
-    return gate == kOutputGate ? kNewCell : kCell;
-  }
-
-  template <int kGate, class Unit, class V>
-  TE_INLINE V plus_peephole(const Unit& u, V sum) const {
-    if (kGate == kCandidate || !peeps_) return sum;
-    return sum + u.vector(kPeephole, peephole_block(kGate)) * u[peeped_field(kGate)];
-  }
-
-  template <int kGate, class Unit>
-  TE_INLINE auto argument(const Unit& u) const {
-    auto sum = u[kGate];
-    if (TE_UNLIKELY(norm_ == Norm::kBa)) {
-      sum = sum * u.vector(kInputGain, block(kGate)) +
-            u[kRecurrentSums + kGate] * u.vector(kRecurrentGain, block(kGate));
-    }
-    sum = TE_UNLIKELY(norm_ == Norm::kNnapi) ? sum * u.vector(kGain, block(kGate))
-                                             : plus_peephole<kGate>(u, sum);
-    return plus_biases(u, sum, block(kGate));
-  }
-
-  template <int kGate, class Unit>
-  TE_INLINE auto gate(const Unit& u) const {
-    return gate_.template usually<Kind::kSigmoid>(argument<kGate>(u));
-  }
-
-  template <class Unit>
-  TE_INLINE auto update(const Unit& u) const {
-    const auto c = u[kCell];
-    Update<decltype(u[kCell])> s{};
-    s.forget = gate<kForgetGate>(u);
-    if (coupled_) {
-      s.input.value = T(1) - s.forget.value;
-    } else {
-      s.input = gate<kInputGate>(u);
-    }
-    s.candidate = candidate_.template usually<Kind::kTanh>(argument<kCandidate>(u));
-    s.cell = clip(s.forget.value * c + s.input.value * s.candidate.value, cell_clip_);
-    return s;
-  }
-
-  template <class Unit>
-  TE_INLINE auto squashed(const Unit& u) const {
-    return squash_.template usually<Kind::kTanh>(TE_UNLIKELY(norm_ == Norm::kBa)
-                                                     ? u[kNormalCell] * u.vector(kCellGain, 0) +
-                                                           u.vector(kCellBias, 0)
-                                                     : u[kNewCell]);
-  }
-
-  template <class Unit>
-  TE_INLINE auto project(const Unit& u) const {
-    return clip(plus(u, u[kProjected], kProjectionBias, 0), projection_clip_);
-  }
-
-  // NNAPI's form.
-  template <class Piece, class Units>
-  TE_INLINE void normalise(const Units& units, FieldSet fields) const {
-    Piece::forward(units, cells_, fields, epsilon_, [&](const auto& u, auto gate) TE_LAMBDA {
-      return plus_peephole<decltype(gate)::value>(u, u[gate]);
-    });
-  }
-
-  // From the gradients of the arguments to those of the sums, in either form.
-  template <class Piece, class Units>
-  TE_INLINE void denormalise(const Units& units, FieldSet fields) const {
-    const auto d_normal = [&](const auto& u, auto field) TE_LAMBDA {
-      const int gate = field % kGates;
-      const int gain = !std::is_same_v<Piece, SideNorm> ? kGain : kInputGain + field / kGates;
-      return u.d(kArguments + gate) * u.vector(gain, block(gate));
-    };
-    Piece::template backward<T>(units, cells_, fields, d_normal,
-                                [](const auto& u, auto field, auto d)
-                                    TE_LAMBDA { u.set_d(field, d); });
-  }
-
-  // Without layer norm, the gradient of an argument is that of its sum.
-  template <int kGate, class Unit, class V>
-  TE_INLINE void set_d_argument(const Unit& u, V d) const {
-    TE_UNLIKELY(norm_ != Norm::kNone) ? u.set_d(kArguments + kGate, d) : u.set_d(kGate, d);
-  }
-
-  template <class Unit, class V>
-  static TE_INLINE void add_to_d_cell(const Unit& u, V d) {
-    u.set_carry(1, u.carry(1) + d);
-  }
-
-  template <int kGate, class Unit>
-  TE_INLINE void back_through_peephole(const Unit& u) const {
-    const auto d_sum = norm_ == Norm::kBa ? u.d(kArguments + kGate) : u.d(kGate);
-    add_to_d_cell(u, u.vector(kPeephole, peephole_block(kGate)) * d_sum);
-  }
-
   int cells_ = 0, outputs_ = 0;
   bool coupled_ = false, peeps_ = false, projects_ = false;
   Norm norm_ = Norm::kNone;
   T cell_clip_ = 0, projection_clip_ = 0, epsilon_ = 0;
-  Activation<T> gate_, candidate_, squash_;
+  Usually<T, Kind::kSigmoid> gate_;
+  Usually<T, Kind::kTanh> candidate_, squash_;
 };
 
 }  // namespace torch_ext

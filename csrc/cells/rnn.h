@@ -18,7 +18,7 @@ class Rnn {
   enum Field : int { kSum, kHidden, kFields };
 
   void configure(Setup& setup, const ActivationList& activations, double clip) {
-    activation_ = setup.activation<T>(activations, 0, 1, Kind::kTanh, clip);
+    setup.choose(activation_, activations, 0, 1, clip);
     Plan& plan = setup.plan;
     setup.size(kInputWeight, setup.named("input weight"), 0);
     size_ = setup.size(kRecurrentWeight, setup.named("recurrent weight"), 0);
@@ -37,7 +37,7 @@ class Rnn {
   static constexpr PlainFields kPlain{field_range(kSum), field_range(kSum), 0};
 
   TE_INLINE void make_plain() {
-    activation_ = {activation_.kind == Kind::kRelu ? Kind::kRelu : Kind::kTanh};
+    activation_ = Activation<T>{activation_.kind == Kind::kRelu ? Kind::kRelu : Kind::kTanh};
   }
 
   template <class Units>
@@ -56,11 +56,11 @@ class Rnn {
   TE_INLINE auto activate(const Unit& u) const {
     const auto sum = plus_biases(u, u[kSum], 0);
     if (activation_.kind == Kind::kRelu) return activation_.template usually<Kind::kRelu>(sum);
-    return activation_.template usually<Kind::kTanh>(sum);
+    return activation_(sum);
   }
 
   int size_ = 0;
-  Activation<T> activation_;
+  Usually<T, Kind::kTanh> activation_;
 };
 
 }  // namespace torch_ext

@@ -94,12 +94,13 @@ class Setup {
     plan.vectors[slot] = {blocks, block};
   }
 
-  // This direction's function `index`, of the `count` that each direction has.
-  template <class T>
-  Activation<T> activation(const ActivationList& list, int index, int count, Kind usual,
-                           double clip = 0) const {
+  // Sets `function` to this direction's at `index`, of the `count` that each direction has.
+  template <class T, Kind kUsual>
+  void choose(Usually<T, kUsual>& function, const ActivationList& list, int index, int count,
+              double clip = 0) const {
     check_activation_count(list, count * directions_);
-    return activation_at(list, direction_ * count + index, usual, checked_limit<T>(clip, "clip"));
+    function =
+        activation_at(list, direction_ * count + index, kUsual, checked_limit<T>(clip, "clip"));
   }
 
  private:

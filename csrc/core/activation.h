@@ -180,4 +180,14 @@ struct Activation {
   }
 };
 
+// An activation whose kind is kUsual unless the op's options choose another.
+template <class T, Kind kUsual>
+struct Usually : Activation<T> {
+  TE_INLINE Usually(Activation<T> chosen = {kUsual}) : Activation<T>(chosen) {}
+  template <class V>
+  TE_INLINE Sloped<V> operator()(V x) const {
+    return this->template usually<kUsual>(x);
+  }
+};
+
 }  // namespace torch_ext
