@@ -64,7 +64,7 @@ def _direction(cell: Cell, call: Call, index: int, loop: Loop) -> tuple[list[Ten
     fixed = {stem: w for stem, w in cell.directions(call)[index].items() if w is not None}
     per_step = {"x": x, "live": live_steps(x.shape[0], call.lengths)}
     if (reset := call.reset) is not None:
-        # Whether the state starts again just before a step is visited.
+        # Whether the state starts again just before a step.
         per_step["cut"] = torch.cat([reset[1:], torch.zeros_like(reset[:1])]) if reverse else reset
         for name, given in zip(cell.states, restarts, strict=False):
             if given is not None:
