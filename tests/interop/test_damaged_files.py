@@ -23,7 +23,7 @@ for loader, path in zip(sys.argv[2::2], sys.argv[3::2]):
     try:
         getattr(interop, loader)(path)
         print("loaded")
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         print(repr(error))
 """
 
@@ -224,5 +224,26 @@ def test_declared_sizes_in_onnx(cells, tmp_path):
         saved("wide", call, one, functions(20, 4)): "at most 1,000,000 operators",
         **{saved(op, [make_node(op, x, ["W"])], constants): limit for op, x in makers.items()},
     }
-    loaders = ("from_onnx", "load_onnx")
-    check_under_a_cap([(each, *case) for case in paths.items() for each in loaders], 400)
+    constants |= {"back": torch.tensor([0, 0, 2**40, 0, 0, -(2**40)]), "none": torch.ones(0, 1, 1)}
+    paths[saved("cropped", [make_node("Pad", ["one", "back"], ["W"])], constants)] = limit
+    paths[saved("empty", [make_node("Expand", ["none", "huge"], ["W"])], constants)] = limit
+    product = [
+        make_node("ConstantOfShape", ["square"], ["a"]),
+        make_node("MatMul", ["a", "a"], ["W"]),
+    ]
+    paths[saved("product", product, {"square": torch.tensor([3000, 3000])})] = limit
+    with (tmp_path / "long").open("wb") as file:
+        file.truncate(2**31)
+    paths[tmp_path / "long"] = "must be under 2 GiB, got 2,147,483,648 bytes"
+    large = [make_node("ConstantOfShape", ["n"], ["a"]), make_node("Cast", ["a"], ["W"], to=11)]
+    paths[saved("large", large, {"n": torch.tensor([2**25 - 99])})] = "there is not enough memory"
+    cases = [(each, *case) for case in paths.items() for each in ("from_onnx", "load_onnx")]
+
+    windows = {
+        "Conv": make_node("Conv", ["one", "one"], ["W"], pads=[30_000_000] * 2),
+        "MaxPool": make_node("MaxPool", ["one"], ["W"], kernel_shape=[10_000], pads=[9999] * 2),
+    }
+    for op, node in windows.items():
+        cases.append(("from_onnx", saved(op, [node], one), f"{op} runs only in a whole model"))
+        assert not interop.load_onnx(tmp_path / op).layers  # It leaves the node to the call.
+    check_under_a_cap(cases, 250)

@@ -240,17 +240,64 @@ def test_a_learned_state_repeated_over_a_live_batch(load, repeat, exporter, num_
     torch.testing.assert_close([output], model([x]))
 
 
-def test_a_state_that_changes_with_the_shape_is_reported(load):
-    def call(gru, x):
-        rows = torch.arange(x.shape[1]).float()
-        return gru(x, rows[None, :, None].expand(1, -1, SIZE))[0]
+def with_made_state(nodes, values=()):
+    """A GRU whose state `h` comes from these nodes, which may read the input's sizes."""
+    node, constants = cell("GRU", "h")
+    numbers = {"zero": [0], "one": [1], "two": [2], "size": [SIZE], "far": [5], "six": [6]}
+    constants |= {name: torch.tensor(each) for name, each in numbers.items()}
+    constants |= {"learned": constants.pop("h")[:, :1], **dict(values)}
+    sizes = [
+        make_node("Shape", ["X"], ["shape"]),
+        make_node("Slice", ["shape", "one", "two"], ["batch"]),
+        make_node("Concat", ["one", "batch", "size"], ["extent"], axis=0),
+    ]
+    return model_of([*sizes, *nodes, node], X, constants, ["Y"])
 
-    proto = export(Wrapped(call, torch_ext.nn.GRU(INPUTS, SIZE)), [X["X"]], [[0, 1]])
-    with pytest.warns(
-        UserWarning, match="initial_h .* is not loaded, so pass it as hx: it changes"
-    ):
-        (layer,) = load(proto).values()
-    assert not list(layer.buffers())
+
+UNKNOWN_STATES = {
+    "only for large batches": [
+        make_node("Div", ["batch", "far"], ["fifths"]),
+        make_node("Cast", ["fifths"], ["value"], to=1),
+        make_node("Expand", ["value", "extent"], ["h"]),
+    ],
+    "by the number of elements": [
+        make_node("Size", ["X"], ["count"]),
+        make_node("Cast", ["count"], ["value"], to=1),
+        make_node("Expand", ["value", "extent"], ["h"]),
+    ],
+    "random": [make_node("RandomNormal", [], ["h"], shape=[1, BATCH, SIZE])],
+    "from a branch": [
+        make_node("Less", ["batch", "far"], ["small"]),
+        make_node(
+            *("If", ["small"], ["value"]),
+            then_branch=graph_of([make_node("Neg", ["learned"], ["a"])], {}, {}, ["a"]),
+            else_branch=graph_of([make_node("Abs", ["learned"], ["b"])], {}, {}, ["b"]),
+        ),
+        make_node("Expand", ["value", "extent"], ["h"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN_STATES)
+def test_a_state_that_cannot_be_worked_out_is_refused(load, name):
+    with pytest.raises(ValueError, match="initial state 'h' must be a constant.*use load_onnx"):
+        load(with_made_state(UNKNOWN_STATES[name]))
+
+
+def test_a_state_that_takes_its_type_from_the_input(load):
+    nodes = [make_node("CastLike", ["learned", "X"], ["value"])]
+    model = with_made_state([*nodes, make_node("Expand", ["value", "extent"], ["h"])])
+    assert_matches(model, load(model)["cell"])
+
+
+def test_zeros_of_any_extent_are_no_state(load):
+    nodes = [
+        make_node("Gather", ["shape", "six"], ["count"]),  # Its input would have seven dims.
+        make_node("Concat", ["two", "count", "size"], ["both"], axis=0),
+        make_node("ConstantOfShape", ["both"], ["zeros"]),
+        make_node("Slice", ["zeros", "zero", "one"], ["h"]),
+    ]
+    assert not list(load(with_made_state(nodes))["cell"].buffers())
 
 
 def test_external_data(load, tmp_path):
@@ -278,6 +325,12 @@ def test_external_data(load, tmp_path):
         ("GRU", {"activations": ["Tanh"]}, "activations must list 2 functions"),
         ("GRU", {"activations": ["Sigmoid", "Swish"]}, "must be one of .* got 'Swish'"),
         ("GRU", {"activations": ["Sigmoid", "Affine"]}, "Affine needs a value in activation_alpha"),
+        ("GRU", {"activations": ["Sigmoid", "ThresholdedRelu"]}, "1 in ONNX and 0 in ONNX Runtime"),
+        (
+            "GRU",
+            {"activations": ["Sigmoid", "Elu"], "activation_alpha": [0.0, 0.5]},
+            "activation_alpha must list values only for the activations that take one",
+        ),
         ("LSTM", {"input_forget": 1, "activations": ["Relu"] * 3}, "input_forget needs gates"),
         ("AttnLSTM", {}, "AttnLSTM node 'cell': only the standard operators"),
     ],
@@ -289,17 +342,16 @@ def test_what_cannot_be_expressed(load, op_type, attributes, message):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "message"),
+    "attributes",
     [
-        ({"activation_alpha": [0.5]}, "activation_alpha has values that no activation takes"),
-        ({"activations": ["Sigmoid", "ThresholdedRelu"]}, "gets ONNX's default, 1"),
+        {"activation_alpha": [0.5]},
+        {"activations": ["HardSigmoid", "Tanh"], "activation_alpha": [0.3, 0.0]},
     ],
 )
-def test_doubtful_activation_parameters_are_reported(load, attributes, message):
+def test_activation_parameters_that_are_left_over(load, attributes):
     node, constants = cell("GRU", **attributes)
-    with pytest.warns(UserWarning, match=message) as caught:
-        load(single_node_model(node, X, constants))
-    assert caught[0].filename == __file__
+    model = single_node_model(node, X, constants)
+    assert_matches(model, load(model)["cell"])
 
 
 def test_weights_that_are_model_inputs(load):

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from onnx_helpers import onnx, run, single_node_model
+from onnx_helpers import graph_of, model_of, onnx, run, single_node_model
 from torch.utils._pytree import tree_leaves
 
 from torch_ext.interop import load_onnx
 
 pytest.importorskip("onnx2pytorch")
 IMAGE, FAR = (2, 4, 7, 6), 2**63 - 1
+make_node = onnx.helper.make_node
 
 
 def case(op_type, *inputs, outputs=1, opset=19, **attributes):
@@ -102,3 +103,112 @@ def test_an_even_split_follows_its_input(tmp_path):
     onnx.save(single_node_model(node, {"x": torch.ones(2)}, {}, 13), tmp_path / "model.onnx")
     model = load_onnx(tmp_path / "model.onnx")
     assert [len(model(torch.ones(size))[0]) for size in (4, 6)] == [2, 3]
+
+
+def loaded(tmp_path, nodes, feeds, constants, opset=19):
+    proto = model_of(nodes, feeds, constants, nodes[-1].output, opset)
+    for output in proto.graph.output:
+        output.ClearField("type")
+    onnx.save(proto, tmp_path / "model.onnx")
+    return load_onnx(tmp_path / "model.onnx"), proto
+
+
+def assert_like_runtime(tmp_path, nodes, feeds, constants):
+    model, proto = loaded(tmp_path, nodes, feeds, constants)
+    results = tree_leaves(model(*feeds.values()))
+    torch.testing.assert_close(results, run(proto, feeds.values()), rtol=0, atol=0)
+    return results[0]
+
+
+def test_integer_division_is_exact(tmp_path):
+    feeds, constants = {"x": torch.tensor([57_600_159, -7])}, {"hop": torch.tensor(160)}
+    y = assert_like_runtime(tmp_path, [make_node("Div", ["x", "hop"], ["y"])], feeds, constants)
+    assert y.tolist() == [360_000, 0]
+
+
+def test_resize_rounds_its_size_as_float32(tmp_path):
+    feeds, constants = {"x": torch.randn(1, 1, 100)}, {"by": torch.tensor([1, 1, 1.3])}
+    y = assert_like_runtime(
+        tmp_path, [make_node("Resize", ["x", "", "by"], ["y"])], feeds, constants
+    )
+    assert y.shape[2] == 130
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.uint32])
+@pytest.mark.parametrize("by_shifts", [False, True])
+def test_nibbles_unpack_from_words(tmp_path, dtype, by_shifts):
+    shifts = 4 * torch.arange(2 * dtype.itemsize)
+    words = torch.tensor([[0x7654_32F1], [0x7FFF_FFFF]]).to(dtype)
+    nodes = [make_node("Div", ["x", "steps"], ["low"]), make_node("Mod", ["low", "size"], ["y"])]
+    constants = {"steps": 2**shifts, "size": torch.tensor(16)}
+    if by_shifts and dtype != torch.int32:
+        nodes[0] = make_node("BitShift", ["x", "steps"], ["low"], direction="RIGHT")
+        nodes[1] = make_node("BitwiseAnd", ["low", "size"], ["y"])
+        constants = {"steps": shifts, "size": torch.tensor(15)}
+    constants = {name: x.to(dtype) for name, x in constants.items()}
+    y = assert_like_runtime(tmp_path, nodes, {"x": words}, constants)
+    assert y[0].tolist() == [1, 15, 2, 3, 4, 5, 6, 7][: len(shifts)]
+
+
+@pytest.mark.parametrize("op_type", ["Div", "Mul", "BitwiseAnd"])
+def test_codes_are_integers_where_that_matters(tmp_path, op_type):
+    nodes = [
+        make_node("QuantizeLinear", ["x", "step"], ["codes"]),
+        make_node("Flatten", ["codes"], ["flat"]),
+        make_node(op_type, ["flat", "seven"], ["y"]),
+    ]
+    constants = {"step": torch.tensor(0.01), "seven": torch.tensor(7, dtype=torch.uint8)}
+    assert_like_runtime(tmp_path, nodes, {"x": torch.rand(3, 4)}, constants)
+
+
+def test_a_crop_may_reach_into_the_padding(tmp_path):
+    nodes, constants = [make_node("Pad", ["x", "pads"], ["y"])], {"pads": torch.tensor([-3, 3])}
+    assert loaded(tmp_path, nodes, {"x": torch.ones(2)}, constants)[0](torch.ones(2)).tolist() == [
+        0,
+        0,
+    ]
+
+
+def test_sequences_of_tensors(tmp_path):
+    nodes = [
+        make_node("SplitToSequence", ["x"], ["rows"], keepdims=0),
+        make_node("SequenceAt", ["rows", "last"], ["row"]),
+        make_node("SequenceErase", ["rows", "last"], ["fewer"]),
+        make_node("SequenceInsert", ["fewer", "row", "last"], ["swapped"]),
+        make_node("ConcatFromSequence", ["swapped"], ["y"], axis=-1, new_axis=1),
+    ]
+    assert_like_runtime(tmp_path, nodes, {"x": torch.rand(3, 4)}, {"last": torch.tensor(-1)})
+
+
+def test_a_counted_loop_heeds_its_body(tmp_path):
+    feeds = {"index": torch.tensor(0), "going": torch.tensor(True)}
+    nodes = [make_node("Less", ["index", "two"], ["on"]), make_node("Neg", ["x"], ["step"])]
+    body = graph_of(nodes, feeds, {}, ["on", "step"])
+    for scalar in body.input:
+        scalar.type.tensor_type.shape.SetInParent()
+    body.output[0].type.tensor_type.elem_type = onnx.TensorProto.BOOL
+    nodes = [make_node("Loop", ["five", ""], ["y"], body=body)]
+    constants = {"two": torch.tensor(2), "five": torch.tensor(5)}
+    assert len(assert_like_runtime(tmp_path, nodes, {"x": torch.rand(2)}, constants)) == 3
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "message"),
+    [
+        ("Pad", "x x", {"mode": "mirror"}, r"Pad \(with mode = mirror"),
+        ("Resize", "x x x", {"nearest_mode": "up"}, "with nearest_mode = up"),
+        ("Conv", "x x", {"auto_pad": "SAME"}, "with auto_pad = SAME"),
+        ("MaxPool", "x", {"kernel_shape": [1] * 4}, "in more than three dims"),
+        ("ScatterElements", "x x x", {"reduction": "mean"}, "with reduction = mean"),
+        ("Cast", "x", {"to": onnx.TensorProto.INT4}, "with to = 22"),
+        ("Dropout", "x x yes", {}, "with training_mode"),
+        ("Gather", "x x", {"batch_dims": 1}, "Unrecognized attribute: batch_dims"),
+        ("Relu", "x", {"alpha": 0.1}, "Unrecognized attribute: alpha"),
+        ("Concat", "x x", {}, "'axis' is missing"),
+        ("GRU", "x x x", {"direction": "up"}, "direction must be one of"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_at_load(tmp_path, op_type, inputs, attributes, message):
+    nodes = [make_node(op_type, inputs.split(), ["y"], **attributes)]
+    with pytest.raises(ValueError, match=message):
+        loaded(tmp_path, nodes, {"x": torch.ones(1)}, {"yes": torch.tensor(True)})

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleDict
 
 from torch_ext.interop import onnx  # noqa: F401, it gives the ops their ONNX writers
-from torch_ext.interop._files import reading
+from torch_ext.interop._files import blamed_on, reading
 from torch_ext.interop._network import Network
 from torch_ext.interop.litert._model import TFLiteModel
 from torch_ext.interop.litert._svdf_state import svdf_state_from_tflite, svdf_state_to_tflite
@@ -39,16 +39,16 @@ def from_onnx(path: str | PathLike[str]) -> dict[str, RecurrentStack]:
     """
     with _needs_extra("onnx"):
         from torch_ext.interop.onnx import _file, _import
-    with reading(Path(path)) as data:
-        return _import.read_layers(_file.File(data, Path(path).parent))
+    with blamed_on(Path(path)):
+        return _import.read_layers(_file.File(Path(path)))
 
 
 def load_onnx(path: str | PathLike[str]) -> Network:
     """Loads a whole ONNX file as one trainable module, with its recurrent nodes on our kernels."""
     with _needs_extra("finetune"):
         from torch_ext.interop.onnx import _file, _load
-    with reading(Path(path)) as data:
-        return _load.read_model(_file.File(data, Path(path).parent))
+    with blamed_on(Path(path)):
+        return _load.read_model(_file.File(Path(path)))
 
 
 def update_onnx(
@@ -62,17 +62,18 @@ def update_onnx(
         trained: the module that `load_onnx` made of `source`, or any of the layers that `from_onnx`
             did, under their keys.
         destination: may be `source`. External data goes beside it, with ".data" after its name.
+            Where another model uses that file, the new one's name has a number too.
     """
     with _needs_extra("onnx"):
-        from torch_ext.interop.onnx import _file, _update
+        from torch_ext.interop.onnx import _file, _update, _writing
     if not isinstance(trained, (Network, Mapping, ModuleDict)):
         raise TypeError(
             f"trained must be load_onnx's module or from_onnx's dict, got {type(trained).__name__}"
         )
-    with reading(Path(source)) as data:
-        file = _file.File(data, Path(source).parent)
+    with blamed_on(Path(source)):
+        file = _file.File(Path(source))
         changes = _update.changes(file, trained if isinstance(trained, Network) else {**trained})
-    _update.write(data, file, changes, Path(source), Path(destination))
+    _writing.write(file, changes, Path(destination))
 
 
 def from_tflite(path: str | PathLike[str]) -> dict[str, LSTM | SVDF]:

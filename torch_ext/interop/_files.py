@@ -78,7 +78,7 @@ def replace(
 ) -> None:
     """Leaves an existing file intact unless the new one is complete and on the disk.
 
-    The new file has the permissions of the one that it replaces, or else `mode`.
+    The new file has the permissions `mode`, or else those of the one that it replaces.
     """
     path = path.resolve()
     if not path.parent.is_dir():
@@ -93,6 +93,6 @@ def replace(
             with suppress(PermissionError):  # Only its members may give a file to a group.
                 shutil.chown(draft, group=path.stat().st_gid)
             shutil.copymode(path, draft)
-        elif mode is not None:
+        if mode is not None:
             draft.chmod(mode)
         draft.replace(path)

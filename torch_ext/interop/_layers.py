@@ -1,6 +1,5 @@
 """What the readers and writers of both formats do with modules."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -21,15 +20,6 @@ def located(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
-
-
-def caller_level() -> int:
-    """The stacklevel that points a warning at the user's call, from any depth of this package."""
-    frames = inspect.stack(0)[1:]
-    inside = [
-        frame.frame.f_globals.get("__name__", "").startswith("torch_ext.") for frame in frames
-    ]
-    return [*inside, False].index(False) + 1
 
 
 def unused_name(name: str, taken: Mapping[str, object]) -> str:

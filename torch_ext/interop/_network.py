@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_ext._compat import forward_pre_hooks
+
 Values = dict[Hashable, Any]
 
 
@@ -70,6 +72,7 @@ class Network(torch.nn.Module):
     """
 
     _variables: Sequence[Hashable] = ()  # the values that outlive a call
+    _settings_digest: str | None = None  # of an ONNX file's nodes; 0.2.0's pickles have none
 
     def __init__(self, inputs: Sequence[Input], output_names: Sequence[str]) -> None:
         super().__init__()
@@ -110,6 +113,10 @@ class Network(torch.nn.Module):
                 )
 
     def _values(self) -> Values:
+        # Pruning sets a weight in a hook, and these tables are never called.
+        for table in (self.weights, self.constants):
+            for hook in forward_pre_hooks(table).values():
+                hook(table, ())
         return {key: self._member(key) for key in self._members}
 
     def _member(self, key: Hashable) -> Any:

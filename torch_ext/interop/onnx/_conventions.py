@@ -30,14 +30,18 @@ PARAMETER_QUEUES = ("activation_alpha", "activation_beta")
 
 
 def reorder(tensor: Tensor, source: str, target: str) -> Tensor:
-    """Rearranges the gate blocks of dim 0, where each string has one letter per block.
+    return torch.cat(gate_blocks(tensor, source, target))
+
+
+def gate_blocks(tensor: Tensor, source: str, target: str) -> list[Tensor]:
+    """The gate blocks of dim 0 in another order, where each string has one letter per block.
 
     A coupled LSTM stores only one of its gates i and f. The other comes out as its negation.
     """
     size = tensor.shape[0] // len(source)
     blocks = {gate: tensor[i * size : (i + 1) * size] for i, gate in enumerate(source)}
     twin = {"i": "f", "f": "i"}
-    return torch.cat([blocks[gate] if gate in blocks else -blocks[twin[gate]] for gate in target])
+    return [blocks[gate] if gate in blocks else -blocks[twin[gate]] for gate in target]
 
 
 def node_weights(cell: Cell, gates: str, directions: Sequence[Weights]) -> list[Any]:

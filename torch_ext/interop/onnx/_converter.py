@@ -22,8 +22,8 @@ _QUANTISED = ("QLinearConv", "QLinearMatMul")
 
 def converted(node: Any, opset: int) -> Callable[..., Any]:
     """Raises NotImplementedError, with the cause if it is not the operator as such."""
-    if kind(node) in (*_WRONG, *_QUANTISED) or not onnx.defs.has(kind(node)):
-        raise NotImplementedError  # It would call the function of that name in torch.
+    if kind(node) in (*_WRONG, *_QUANTISED):
+        raise NotImplementedError
     inputs = [name and f"x{index}" for index, name in enumerate(node.input)]
     outputs = [f"y{index}" for index in range(len(node.output))]
     alone = helper.make_node(node.op_type, inputs, outputs)

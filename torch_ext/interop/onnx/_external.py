@@ -1,11 +1,19 @@
 """Tensors whose data lies in files beside the model."""
 
+import mmap
+import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import onnx
 
-_ALIGNMENT = 64
+from torch_ext.interop.onnx._protos import FIRST_BYTE
+from torch_ext.interop.onnx._wire import read_varint
+
+_LOCATION = re.compile(rb"\n\x08location\x12")  # how the entry that names a data file begins
 
 
 class Extent(NamedTuple):
@@ -13,10 +21,8 @@ class Extent(NamedTuple):
     offset: int
     length: int
 
-    def read(self) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(self.length)
+    def read(self) -> Any:
+        return numpy.fromfile(self.path, "uint8", self.length, offset=self.offset)
 
 
 def extent(tensor: Any, folder: Path) -> Extent | None:
@@ -24,7 +30,7 @@ def extent(tensor: Any, folder: Path) -> Extent | None:
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return None
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    location = os.fsdecode(entries.get("location", ""))
     path = (folder / location).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise ValueError(f"external data must lie in the model's folder, got {location!r}")
@@ -39,18 +45,22 @@ def extent(tensor: Any, folder: Path) -> Extent | None:
     return Extent(path, offset, length)
 
 
-def embed(tensor: Any, data: bytes) -> None:
-    tensor.raw_data = data
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
+def other_models(path: Path) -> list[Path]:
+    """The files whose external data could lie beside this one."""
+    above = (each for folder in path.parents[1:] for each in folder.glob("*.onnx"))
+    return [each for each in (*path.parent.iterdir(), *above) if each.resolve() != path]
 
 
-def move_out(tensor: Any, location: str, content: bytearray) -> None:
-    """Appends its data to the content of the file at `location`."""
-    content += bytes(-len(content) % _ALIGNMENT)
-    data = tensor.raw_data
-    for key, value in {"location": location, "offset": len(content), "length": len(data)}.items():
-        tensor.external_data.add(key=key, value=str(value))
-    content += data
-    tensor.ClearField("raw_data")
-    tensor.data_location = onnx.TensorProto.EXTERNAL
+def data_files_of(path: Path) -> set[Path]:
+    """Searches a file instead of parsing it, since it may be large, damaged or of any kind."""
+    found = set()
+    with suppress(OSError, ValueError, IndexError):
+        if path.is_file():
+            with (
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+            ):
+                for match in _LOCATION.finditer(data) if data[:1] == FIRST_BYTE else ():
+                    size, at = read_varint(data, match.end())
+                    found.add(os.fsdecode(data[at : at + size]))
+    return {(path.parent / name).resolve() for name in found if "\0" not in name}

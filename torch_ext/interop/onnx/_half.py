@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 
 _TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_TYPE_ATTRIBUTES = ("to", "dtype")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def widened(value: Any) -> Any:
@@ -27,7 +27,7 @@ def widened_node(node: Any) -> Any:
     """A copy that makes float32 where the node makes a half type, as a Cast may."""
     node = copy.deepcopy(node)
     for attribute in node.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _TYPES:
+        if attribute.name in TYPE_ATTRIBUTES and attribute.i in _TYPES:
             attribute.i = TensorProto.FLOAT
         elif attribute.t.data_type in _TYPES:
             values = numpy_helper.to_array(attribute.t).astype("float32")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from torch_ext.interop._files import Allowance, check_depth, check_node_count
-from torch_ext.interop.onnx._protos import nodes_in
+from torch_ext.interop.onnx._protos import nodes_in, text
 
 Names = ChainMap[str, str]
 
@@ -63,13 +63,13 @@ class _Inliner:
             self._copied += 1
             check_node_count(self._copied)  # A graph passed as an attribute escapes `count`.
             inputs, outputs = ([_renamed(n, names) for n in x] for x in (node.input, node.output))
-            attributes = {each.name: _resolved(each, call) for each in node.attribute}
+            attributes = {text(each.name): _resolved(each, call) for each in node.attribute}
             given = {name: each for name, each in attributes.items() if each is not None}
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 self._inline(function, inputs, outputs, given, target, call.depth + 1)
                 continue
-            copy = target.node.add(op_type=node.op_type, domain=node.domain)
-            copy.name = node.name and node.name + call.suffix
+            copy = target.node.add(op_type=text(node.op_type), domain=text(node.domain))
+            copy.name = text(node.name) and text(node.name) + call.suffix
             copy.input[:], copy.output[:] = inputs, outputs
             for name, attribute in given.items():
                 if attribute.HasField("g"):
@@ -89,8 +89,10 @@ class _Inliner:
         depth: int,
     ) -> None:
         self._calls += 1
-        defaults = {each.name: each for each in function.attribute_proto}
+        defaults = {text(each.name): each for each in function.attribute_proto}
         call = _Call(defaults | attributes, f"__{self._calls}", depth)
+        for attribute in call.attributes.values():
+            attribute.ClearField("doc_string")  # Only a Constant's own attribute has a number.
         names = self._fresh(_outputs(function), call.suffix) | dict.fromkeys(
             ["", *function.input], ""
         )
@@ -110,7 +112,7 @@ class _Inliner:
     def _fresh(self, names: Iterable[str], suffix: str) -> dict[str, str]:
         fresh = {}
         for name in dict.fromkeys(filter(None, names)):
-            unique = name + suffix
+            unique = text(name) + suffix
             while unique in self._taken:
                 unique = f"{unique}_{len(self._taken)}"
             self._taken.add(unique)
@@ -129,4 +131,4 @@ def _renamed(name: str, names: Names) -> str:
 
 
 def _resolved(attribute: Any, call: _Call) -> Any:
-    return call.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+    return call.attributes.get(name) if (name := text(attribute.ref_attr_name)) else attribute

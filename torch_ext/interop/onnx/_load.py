@@ -1,7 +1,7 @@
 """Turns a whole ONNX file into one module."""
 
 import graphlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,12 @@ from torch_ext.interop._network import (
     reads,
     refuse_unsupported,
 )
-from torch_ext.interop.onnx import _recurrent, kernels
+from torch_ext.interop.onnx import _recurrent
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
-from torch_ext.interop.onnx._converter import converted
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._half import is_half, widened, widened_node
-from torch_ext.interop.onnx._modules import RECURRENT, read_layer, weight_inputs
+from torch_ext.interop.onnx._half import is_half, widened
+from torch_ext.interop.onnx._modules import RECURRENT, check_attributes, read_layer, weight_inputs
+from torch_ext.interop.onnx._operators import function_of
 from torch_ext.interop.onnx._origins import are_private, origin, upstream
 from torch_ext.interop.onnx._protos import attributes_of, kind, label_of, subgraphs, to_torch
 from torch_ext.interop.onnx._stored import Stored
@@ -38,7 +38,8 @@ _SETTINGS = {
     QUANTISED_LSTM: slice(8, None),
     **dict.fromkeys(("Clip", "Dropout", "OneHot", "Pad", "Pow", "Resize", "Upsample"), _LATER),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "STFT"), _LATER),
-    "Range": _ALL,
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _LATER),
+    **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "Range", "Unique"), _ALL),
 }
 # Inputs that start a state. They are weights unless they are zero.
 _STATES = {"Loop": _ALL, "Scan": _ALL, **dict.fromkeys(RECURRENT, slice(5, 7))}
@@ -67,6 +68,7 @@ class _Builder:
         halves = [each.name for each in inputs if is_half(each.dtype)]
         casts = [Step(f"input {name!r}", widened, [name], [name]) for name in halves]
         self.model._fingerprint = file.fingerprint()
+        self.model._settings_digest = file.settings_digest()
         self._add_tensors(wanted)
         self.model._set_main(main._replace(steps=[*casts, *decoders, *main.steps]))
         check_order(self.model._main, set(self.model._members))
@@ -102,29 +104,20 @@ class _Builder:
         if kind(node) in RECURRENT:
             return self._recurrent(node, label)
         if kind(node) == "Constant":  # given as numbers; a buffer follows the model's device
-            value = to_torch(self._stored.constants.array(node.output[0]))
+            value = to_torch(self._stored.constants.array(node.output[0])).clone()
             self.model._add(node.output[0], node.output[0], value)
             return None
         bodies = [self._body(graph) for _, graph in sorted(subgraphs(node).items())]
         try:
-            return Step(label, self._function(node), inputs, outputs, bodies)
+            return Step(label, function_of(node, self._file), inputs, outputs, bodies)
         except NotImplementedError as error:
             self._unsupported.append(kind(node) + (f" ({error})" if str(error) else ""))
             return None
 
-    def _function(self, node: Any) -> Callable[..., Any]:
-        if kind(node) not in kernels.KERNELS:
-            if subgraphs(node):
-                raise NotImplementedError
-            return converted(widened_node(node), self._file.opset)
-        own = {n: x for n, x in attributes_of(node).items() if n not in subgraphs(node)}
-        attributes = {**own, "opset": self._file.opset, "outputs": len(node.output)}
-        kernels.check(kind(node), attributes)
-        return partial(kernels.run, kind(node), attributes)
-
     def _recurrent(self, node: Any, label: str) -> Step:
         inputs, outputs = self._keys(node.input), self._keys(node.output)
         if not self._owns_its_weights(node):
+            check_attributes(kind(node), attributes_of(node))
             function = partial(_recurrent.with_weights, kind(node), attributes_of(node))
             return Step(label, function, inputs, outputs)
         key = ("layer", next(filter(None, outputs)))
@@ -136,18 +129,24 @@ class _Builder:
         """Whether each is an element of a stored tensor that serves nothing else."""
         positions = weight_inputs(node).values()
         values = [node.input[position] for position in positions]
-        if any(self._stored.constants.array(value) is None for value in values):
+        inputs = [(node, position) for position in positions]
+        if not (
+            all(map(self._stored.constants.can_evaluate, values))
+            and are_private(self._file, inputs)
+        ):
             return False
-        try:
-            origins = [origin(self._stored, value) for value in values]
-        except ValueError:
-            return False
-        tensors = [name for each in origins for name in each.tensors]
-        return (
-            len(set(tensors)) == len(tensors)
-            and all(each.positions.unique().numel() == each.positions.numel() for each in origins)
-            and are_private(self._file, [(node, position) for position in positions])
-        )
+        for value in values:  # This refuses a file beyond the limits.
+            self._stored.constants.array(value)
+        tensors: list[str] = []
+        for value in values:
+            try:
+                place = origin(self._stored, value)
+            except ValueError:
+                return False
+            if place.has_repeats():
+                return False
+            tensors += place.shapes
+        return len(set(tensors)) == len(tensors)
 
     def _add_tensors(self, wanted: set[Hashable]) -> None:
         def fed(table: dict[str, slice]) -> set[str]:
@@ -162,11 +161,11 @@ class _Builder:
         for name in self._file.tensors:
             if ("tensor", name) in wanted:
                 with located(f"tensor {name!r}"):
-                    value = widened(self._stored.read(name))
+                    value = widened(self._stored.take(name))
                 is_weight = (
                     value.is_floating_point()
                     and value.numel() > 0
-                    and value.isfinite().all()  # not a mask
+                    and all(map(torch.isfinite, value.aminmax()))  # not a mask
                     and (value.dim() > 0 or name in slopes)
                     and name not in settings
                     and (name not in states or value.any())

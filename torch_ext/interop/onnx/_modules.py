@@ -1,34 +1,45 @@
 """The module for a recurrent node's attributes, and its parameters for the node's weights."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_ext import nn
 from torch_ext._activations import Activation, ActivationLike
 from torch_ext.cells import CELLS
-from torch_ext.interop._layers import caller_level, check_shape, first_layer_weights, with_weights
+from torch_ext.interop._layers import check_shape, first_layer_weights
 from torch_ext.interop.onnx._conventions import (
     ACTIVATIONS,
     DIRECTIONS,
     PARAMETER_QUEUES,
     QUANTISED_LSTM,
+    gate_blocks,
     negation_complements,
-    node_weights,
     reorder,
     without_candidate,
 )
-from torch_ext.interop.onnx._protos import attributes_of, kind
+from torch_ext.interop.onnx._protos import attributes_of, kind, text
 from torch_ext.interop.onnx._stored import Stored
 from torch_ext.nn._stack import SUFFIXES, RecurrentStack
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-WEIGHTS = ("W", "R", "B", "P")
+# The stems of the parameters that each of a node's weights holds.
+STEMS = {
+    "W": ["weight_ih"],
+    "R": ["weight_hh"],
+    "B": ["bias_ih", "bias_hh"],
+    "P": ["weight_peephole"],
+}
+WEIGHTS = tuple(STEMS)
 STANDARD = {cell.onnx.op_type: cell for cell in CELLS.values()}
 RECURRENT = {**STANDARD, QUANTISED_LSTM: STANDARD["LSTM"]}
 _BY_LOWER_NAME = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
+_WITHOUT_DEFAULT = {
+    **dict.fromkeys(("linear", "scaled_tanh"), "ONNX gives it no default"),
+    "thresholded_relu": "its default is 1 in ONNX and 0 in ONNX Runtime",
+}
 
 
 def weight_inputs(node: Any) -> dict[str, int]:
@@ -43,6 +54,16 @@ def read_layer(node: Any, stored: Stored) -> RecurrentStack:
             f"only the standard operators {', '.join(STANDARD)} and {QUANTISED_LSTM} have a "
             "torch_ext module"
         )
+    tensors = stored_weights(node, stored)
+    layer = empty_layer(kind(node), attributes_of(node), tensors)
+    # Many nodes may share one tensor, but each layer has a copy.
+    stored.file.allowance.spend(sum(map(torch.numel, tensors.values())), "the layer")
+    layer.load_state_dict(parameters_of(layer, tensors), assign=True)
+    return layer
+
+
+def stored_weights(node: Any, stored: Stored) -> dict[str, Tensor]:
+    """They must not be written to."""
     tensors = {}
     for name, position in weight_inputs(node).items():
         value = node.input[position]
@@ -52,8 +73,17 @@ def read_layer(node: Any, stored: Stored) -> RecurrentStack:
             tensors[name] = tensor
         else:
             raise ValueError(f"{name} must be a constant, but {value!r} is only known at run time")
-    layer = empty_layer(kind(node), attributes_of(node), tensors)
-    return with_weights(layer, parameters_of(layer, tensors))
+    return tensors
+
+
+def check_attributes(op_type: str, attributes: Mapping[str, Any]) -> None:
+    """For a node whose weights are not known yet."""
+    count, size = (
+        1 + (attributes.get("direction") == "bidirectional"),
+        attributes.get("hidden_size", 1),
+    )
+    weight = torch.empty(count, len(RECURRENT[op_type].onnx.gates) * size, size, device="meta")
+    empty_layer(op_type, attributes, {"W": weight, "R": weight})
 
 
 def empty_layer(
@@ -102,13 +132,17 @@ def parameters_of(layer: RecurrentStack, tensors: Mapping[str, Tensor]) -> dict[
     return first_layer_weights([_direction(tensors, index, source, target) for index in indices])
 
 
-def node_weights_of(layer: Any, like: RecurrentStack) -> dict[str, Tensor]:
-    """The inverse of `parameters_of`, for a layer with the settings of `like`."""
-    directions = [
-        {stem: getattr(layer, f"{stem}_l0{suffix}", None) for stem in like._cell.stems}
+def blocks_of(parameters: Mapping[str, Tensor], like: RecurrentStack, name: str) -> list[Tensor]:
+    """The inverse of `parameters_of`: one of a node's weights in parts, which are not copies."""
+    source, target = like._gates(), like._cell.onnx.gates
+    if name == "P":
+        source, target = map(without_candidate, (source, target))
+    return [
+        block
         for suffix in SUFFIXES[: 1 + like.bidirectional]
+        for stem in STEMS[name]
+        for block in gate_blocks(parameters[f"{stem}_l0{suffix}"], source, target)
     ]
-    return dict(zip(WEIGHTS, node_weights(like._cell, like._gates(), directions), strict=False))
 
 
 def _check_coupling(gates: list[ActivationLike]) -> None:
@@ -143,21 +177,22 @@ def _check_weights(tensors: Mapping[str, Tensor], count: int, gates: int, size: 
 def _activations(
     attributes: dict[str, Any], directions: int, per_direction: int
 ) -> list[ActivationLike] | None:
-    names = [name.decode() for name in attributes.pop("activations", ())]
+    names = [text(name) for name in attributes.pop("activations", ())]
     count = directions * per_direction
     if count == 1 and len(names) == 2:  # ONNX's own default lists two, whatever the direction
         del names[1]
-    queues = [list(attributes.pop(queue, ())) for queue in PARAMETER_QUEUES]
+    given = [list(attributes.pop(queue, ())) for queue in PARAMETER_QUEUES]
     if len(names) not in (0, count):
         raise ValueError(f"activations must list {count} functions, got {names}")
+    queues = [list(values) for values in given]
     functions = [_activation(name, queues) for name in names]
-    if Activation("thresholded_relu") in functions:
-        message = "ThresholdedRelu has no alpha and gets ONNX's default, 1; ONNX Runtime uses 0"
-        warnings.warn(message, stacklevel=caller_level())
-    for label, rest in zip(PARAMETER_QUEUES, queues, strict=True):
-        if rest:
-            warnings.warn(
-                f"{label} has values that no activation takes: {rest}", stacklevel=caller_level()
+    # Values that are left over do no harm, unless the writer meant one for each function.
+    for position, (label, values) in enumerate(zip(PARAMETER_QUEUES, given, strict=True)):
+        takers = [at for at, name in enumerate(names) if _BY_LOWER_NAME[name.lower()][1] > position]
+        if len(values) == len(names) and [values[at] for at in takers] != values[: len(takers)]:
+            raise ValueError(
+                f"{label} must list values only for the activations that take one, got {values} "
+                f"for {names}"
             )
     return functions or None
 
@@ -167,10 +202,10 @@ def _activation(name: str, queues: list[list[float]]) -> ActivationLike:
         raise ValueError(f"an activation must be one of {', '.join(ACTIVATIONS)}; got {name!r}")
     ours, count = _BY_LOWER_NAME[name.lower()]
     parameters = [queue.pop(0) if queue else None for queue in queues[:count]]
-    if None in parameters and ours in ("linear", "scaled_tanh"):
+    if None in parameters and ours in _WITHOUT_DEFAULT:
         raise ValueError(
-            f"{name} needs a value in {' and '.join(PARAMETER_QUEUES)}, since ONNX gives it no "
-            f"default; got {parameters}"
+            f"{name} needs a value in {' and '.join(PARAMETER_QUEUES[:count])}, since "
+            f"{_WITHOUT_DEFAULT[ours]}; got {parameters}"
         )
     return Activation(ours, *parameters) if parameters else ours
 

@@ -1,22 +1,35 @@
 """Traces a value back, through nodes that only move elements, to the tensors that store it."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy
-import torch
-from torch import Tensor
+from onnx import TensorProto
 
+from torch_ext.interop.onnx._constants import Shape
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._protos import MOVERS, kind
+from torch_ext.interop.onnx._flow import MEASURES, ancestry
+from torch_ext.interop.onnx._protos import MOVERS, attributes_of, kind
 from torch_ext.interop.onnx._stored import Stored
 
 _KEEPERS = ("Identity", "Cast", "CastLike", "DequantizeLinear")
+_IN_ORDER = (*_KEEPERS, "Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class Origin(NamedTuple):
-    tensors: list[str]
-    positions: Tensor  # of each of the value's elements in those tensors, flattened and joined
+    shapes: dict[str, Shape]  # of the tensors
+    # Of each of the value's elements in those tensors, flattened and joined. It is a slice if the
+    # value is all of one tensor, in order.
+    positions: Any
+
+    def has_repeats(self) -> bool:
+        if isinstance(self.positions, slice):
+            return False
+        is_read = numpy.zeros(sum(map(math.prod, self.shapes.values())), bool)
+        is_read[self.positions] = True
+        return numpy.count_nonzero(is_read) < self.positions.size
 
 
 def data_inputs(node: Any) -> list[str]:
@@ -38,34 +51,42 @@ def upstream(file: File, values: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def origin(stored: Stored, value: str) -> Origin:
-    """For a value that is constant."""
+def origin(stored: Stored, value: str, live_shape: Shape | None = None) -> Origin:
+    """For a value that is constant, or is so for a `live_shape`."""
     file, constants = stored.file, stored.constants
-    tensors = [name for name in upstream(file, [value]) if name in file.tensors]
-    positions, count = {}, 0
-    for name in tensors:
-        array = constants.array(name)
-        positions[name] = numpy.arange(count, count + array.size).reshape(array.shape)
-        count += array.size
-
-    def trace(name: str) -> Any:
-        if name not in positions:
-            node = file.writers[name]
-            moved = [trace(each) for each in data_inputs(node)]
-            is_plain = kind(node) != "DequantizeLinear" or node.input[0] in stored.quantised
-            if not (moved and is_plain):
-                raise ValueError(f"{value!r} is computed by {kind(node)}, which cannot be undone")
-            settings = [constants.array(each) for each in node.input[len(moved) :]]
-            if kind(node) in _KEEPERS:
-                positions[name] = moved[0]
-            else:
-                positions.update(constants.evaluate(node, [*moved, *settings]))
-        return positions[name]
-
-    result = torch.from_numpy(trace(value).copy())
-    if not all(stored.read(name).is_floating_point() for name in tensors):
+    order = ancestry(value, lambda x: data_inputs(file.writers[x]) if x in file.writers else ())
+    nodes = [file.writers[name] for name in order if name in file.writers]
+    for node in nodes:
+        if not _can_be_undone(stored, node):
+            raise ValueError(f"{value!r} is computed by {kind(node)}, which cannot be undone")
+    leaves = {name: file.originals[name] for name in order if name not in file.writers}
+    if not all(x in stored.quantised or file.tensors[x].data_type in _FLOATS for x in leaves):
         raise ValueError(f"{value!r} is cast from integers, which cannot be undone")
-    return Origin([file.originals[name] for name in tensors], result)
+    shapes = {name: constants.array(name).shape for name in leaves.values()}
+    if all(kind(node) in _IN_ORDER for node in nodes):
+        return Origin(shapes, slice(None))
+
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    numbers = numpy.arange(sum(sizes), dtype="int32" if sum(sizes) < 2**31 else "int64")
+    parts = dict(
+        zip(shapes, numpy.split(numbers, numpy.cumsum(sizes[:-1], dtype=int)), strict=True)
+    )
+    positions = {name: parts[own].reshape(shapes[own]) for name, own in leaves.items()}
+    for node in nodes:
+        moved = [positions[each] for each in data_inputs(node)]
+        if kind(node) in _KEEPERS:
+            positions[node.output[0]] = moved[0]
+        else:
+            settings = [constants.array(each, live_shape) for each in node.input[len(moved) :]]
+            positions.update(constants.evaluate(node, [*moved, *settings]))
+    return Origin(shapes, positions[value].reshape(-1))
+
+
+def _can_be_undone(stored: Stored, node: Any) -> bool:
+    if kind(node) == "DequantizeLinear":
+        own = stored.quantised.get(node.input[0])
+        return own is not None and [own.scale, own.zero] == [*node.input, ""][1:3]
+    return bool(data_inputs(node)) and attributes_of(node).get("to", _FLOATS[0]) in _FLOATS
 
 
 def are_private(file: File, weights: list[tuple[Any, int]]) -> bool:
@@ -73,11 +94,11 @@ def are_private(file: File, weights: list[tuple[Any, int]]) -> bool:
     values = set(upstream(file, (node.input[position] for node, position in weights)))
     own = {(tuple(node.output), position) for node, position in weights}
     originals = {file.originals[name] for name in values if name in file.tensors}
-    values |= {name for name, original in file.originals.items() if original in originals}
+    values.update(*(file.copies[original] for original in originals))
 
     def stays_inside(node: Any, position: int) -> bool:
         passes_on = position < len(data_inputs(node)) and values.issuperset(node.output)
-        return passes_on or (tuple(node.output), position) in own
+        return passes_on or kind(node) in MEASURES or (tuple(node.output), position) in own
 
     return not values & file.outputs and all(
         stays_inside(*reader) for value in values for reader in file.readers[value]

@@ -3,16 +3,27 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from onnx import helper
 from torch import Tensor
 
+FIRST_BYTE = b"\x08"  # The format has no signature, but its first field is ir_version.
 STANDARD_DOMAINS = ("", "ai.onnx")
 # The operators that only rearrange elements: those of their first input, or of all for Concat.
 MOVERS = (
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("Transpose", "Unsqueeze"),
 )
+NUMBER_TYPES = {
+    **dict.fromkeys(("value_float", "value_floats"), "float32"),
+    **dict.fromkeys(("value_int", "value_ints"), "int64"),
+}
+
+
+def text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
 def kind(node: Any) -> str:
@@ -26,7 +37,7 @@ def label_of(node: Any) -> str:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
+    return {name: text(x) if isinstance(x, bytes) else x for name, x in values.items()}
 
 
 def subgraphs(node: Any) -> dict[str, Any]:
@@ -52,9 +63,18 @@ def tensors_in(model: Any) -> Iterator[Any]:
             yield from (*attribute.tensors, *attribute.g.initializer)
 
 
+def numbers_in(model: Any) -> Iterator[Any]:
+    """The attributes with which Constant nodes spell out numbers, in an order like `tensors_in`."""
+    for owner in (model.graph, *model.functions):
+        for node in nodes_in(owner):
+            if kind(node) == "Constant":
+                yield from (each for each in node.attribute if each.name in NUMBER_TYPES)
+
+
 def to_torch(array: Any) -> Tensor:
+    """Shares the array's memory, which may be the file's: clone what is kept or changed."""
     if array.dtype.name == "bfloat16":  # which torch does not take from NumPy
-        return torch.tensor(array.astype("float32"), dtype=torch.bfloat16)
+        return to_torch(array.view("int16")).view(torch.bfloat16)
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin != 1:
         raise ValueError(f"a tensor must have a type that PyTorch computes with, got {array.dtype}")
-    return torch.from_numpy(array.copy())
+    return torch.from_numpy(numpy.require(array, requirements=("C", "A", "W")))

@@ -1,132 +1,99 @@
 """The weights that an ONNX file stores, as real numbers, and the way back to their tensors."""
 
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
 import numpy
 from torch import Tensor
 
-from torch_ext.interop._layers import caller_level
 from torch_ext.interop.onnx._constants import Constants
-from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._file import File, number_of
-from torch_ext.interop.onnx._protos import MOVERS, attributes_of, kind, to_torch
-
-
-class Quantisation(NamedTuple):
-    scale: str
-    zero: str  # may be ""
-    shape: list[int]  # in which those two broadcast to the codes
+from torch_ext.interop.onnx._protos import to_torch
+from torch_ext.interop.onnx._quantisation import Quantised
+from torch_ext.interop.onnx._rounding import Grid, refitted, rounded
 
 
 class Stored:
     """Goes by the names of `File.tensors`."""
 
     def __init__(self, file: File) -> None:
-        self.constants, self.file = Constants(file), file
-        self.quantised = {
-            codes: each
-            for node in self.file.nodes
-            for codes, each in self._quantised_inputs(node)
-            if all(name in self.file.tensors for name in (each.scale, each.zero or codes))
-            and self.constants.array(codes).dtype.kind in "iu"
-        }
+        self.constants, self.file, self.quantised = Constants(file), file, Quantised(file)
 
     def read(self, name: str) -> Tensor:
+        """It must not be written to."""
         values = self.constants.array(name)
         if name in self.quantised:
-            scale, zero = self.grid(name)
-            values = ((values.astype("float64") - zero) * scale).astype(scale.dtype)
+            values = self._grid(name, {}).decode(values)
+        elif name in self._own_scales:  # No gradient would reach a channel with a scale of 0.
+            values = numpy.where(values == 0, values.dtype.type(1), values)
         return to_torch(numpy.asarray(values))
 
-    def grid(self, name: str) -> tuple[Any, Any]:
-        scale, zero, shape = self.quantised[name]
-        zeros = self.constants.array(zero).reshape(shape) if zero else numpy.zeros((), "int8")
-        return self.constants.array(scale).reshape(shape), zeros
+    def take(self, name: str) -> Tensor:
+        """With memory of its own."""
+        return self.read(name) if name in self.quantised else self.read(name).clone()
 
-    def encode(self, name: str, values: Tensor) -> dict[int, Any]:
+    def encode(self, values: Mapping[str, Any]) -> dict[int, Any]:
         """The new content of each tensor that must change, by its number in the file."""
-        old, new = self.constants.array(name), values.detach().cpu().double().numpy()
-        if name not in self.quantised:
-            with numpy.errstate(over="ignore", invalid="ignore"):
-                new = new.astype(old.dtype)
-        if (numpy.isfinite(old) & ~numpy.isfinite(new)).any():
-            raise ValueError(f"{name!r} must stay finite as {old.dtype}, got NaN or infinity")
-        arrays = self._requantised(name, new) if name in self.quantised else {name: new}
-        return {
-            number_of(self.file.tensors[each]): array
-            for each, array in arrays.items()
-            if array.tobytes() != self.constants.array(each).tobytes()
+        arrays = {
+            name: self.cast(name, x) for name, x in values.items() if name not in self.quantised
         }
+        due = [
+            name
+            for name, (scale, zero, _) in self.quantised.items()
+            if name in values or scale in values or zero in values
+        ]
+        biases = {bias for name in due for bias in self.quantised.biases(name)}
+        for name in (*(each for each in due if each not in biases), *biases):
+            if name in due or self.quantised[name].scale in arrays:
+                real = values[name] if name in values else self.read(name).double().numpy()
+                self._quantise(name, real, arrays, name not in biases)
+        return {number_of(self.file.tensors[name]): array for name, array in arrays.items()}
 
-    def _requantised(self, name: str, values: Any) -> dict[str, Any]:
-        old, (scale, zero) = self.constants.array(name), self.grid(name)
-        scale_name, limits = self.quantised[name].scale, numpy.iinfo(old.dtype)
-        low, high = (limit - zero.astype("float64") for limit in (limits.min, limits.max))
-        steps = values / numpy.where(scale == 0, numpy.inf, scale)
-        if (outside := (steps.round() < low) | (steps.round() > high)).any():
-            if self._may_widen(scale_name):
-                room = numpy.where(values < 0, low, high)
-                need = numpy.where(outside & (room != 0), values / numpy.where(room, room, 1), 0)
-                dims = tuple(dim for dim, size in enumerate(scale.shape) if size == 1)
-                scale = numpy.maximum(scale, need.max(dims, keepdims=True)).astype(scale.dtype)
-                steps = values / numpy.where(scale == 0, numpy.inf, scale)
-            if (lost := (steps < low - 1) | (steps > high + 1)).any():
-                warnings.warn(
-                    f"{lost.sum()} weights of {name!r} have left their quantised range, and are "
-                    "clipped to it",
-                    stacklevel=caller_level(),
-                )
-        codes = (steps.round().clip(low, high) + zero).astype(old.dtype)
-        return {name: codes, scale_name: scale.reshape(self.constants.array(scale_name).shape)}
+    @cached_property
+    def _own_scales(self) -> set[str]:
+        scales = ((codes, each.scale) for codes, each in self.quantised.items())
+        return {scale for codes, scale in scales if self.quantised.owns(codes, scale)}
 
-    def _may_widen(self, scale: str) -> bool:
-        """In a statically quantised graph, a bias's scale is tied to that of its weights."""
-        is_static = any(kind(node) == "QuantizeLinear" for node in self.file.nodes)
-        users = sum(each.scale == scale for each in self.quantised.values())
-        readers = {(kind(node), position) for node, position in self.file.readers[scale]}
-        return not is_static and users == 1 and len(readers) == 1
+    def _array(self, name: str, changed: Mapping[str, Any]) -> Any:
+        return changed[name] if name in changed else self.constants.array(name)
 
-    def _quantised_inputs(self, node: Any) -> Iterator[tuple[str, Quantisation]]:
-        """What ONNX Runtime's quantiser leaves: each tensor of codes, with its scale."""
-        inputs, tensors = [*node.input, *[""] * 12], self.file.tensors
-        if kind(node) == QUANTISED_LSTM:
-            for codes, scale, zero in ((inputs[1], *inputs[8:10]), (inputs[2], *inputs[10:12])):
-                if codes in tensors:
-                    yield codes, Quantisation(scale, zero, [tensors[codes].dims[0], 1, -1])
-        elif kind(node) == "DequantizeLinear" and not attributes_of(node).get("block_size"):
-            codes = self._before_moves(inputs[0]) if self._is_single(inputs[1]) else inputs[0]
-            if codes in tensors:
-                shape = self._along(codes, attributes_of(node).get("axis", 1))
-                yield codes, Quantisation(inputs[1], inputs[2], shape)
-        elif kind(node) in ("MatMulInteger", "ConvInteger") and inputs[1] in tensors:
-            shape = self._along(inputs[1], -1 if kind(node) == "MatMulInteger" else 0)
-            if scale := self._scale_after(node.output[0]):
-                yield inputs[1], Quantisation(scale, inputs[3], shape)
+    def _grid(self, name: str, changed: Mapping[str, Any]) -> Grid:
+        scale, zero, shape = self.quantised[name]
+        zeros = self._array(zero, changed).reshape(shape) if zero else numpy.zeros((), "int8")
+        return Grid(self._array(scale, changed).reshape(shape), zeros)
 
-    def _before_moves(self, codes: str) -> str:
-        """An embedding's codes are gathered, and perhaps transposed, before they are decoded."""
-        seen = set()
-        while codes not in seen and (node := self.file.writers.get(codes)) is not None:
-            seen.add(codes)
-            if kind(node) in MOVERS and kind(node) != "Concat":
-                codes = node.input[0]
-        return codes
+    def cast(self, name: str, values: Any) -> Any:
+        old = self.constants.array(name)
+        with numpy.errstate(over="ignore", invalid="ignore"):
+            new = values if name in self.quantised else values.astype(old.dtype, copy=False)
+        if not numpy.isfinite(new).all() and (numpy.isfinite(old) & ~numpy.isfinite(new)).any():
+            raise ValueError(f"{name!r} must stay finite as {old.dtype}, got NaN or infinity")
+        if new.dtype.kind in "biu" and (new != values).any():
+            raise ValueError(f"{name!r} must keep values that {old.dtype} holds, got others")
+        return new
 
-    def _along(self, name: str, axis: int) -> list[int]:
-        rank = len(self.file.tensors[name].dims)
-        return [-1 if dim == axis % rank else 1 for dim in range(rank)]
-
-    def _is_single(self, name: str) -> bool:
-        return name in self.file.tensors and set(self.file.tensors[name].dims) <= {1}
-
-    def _scale_after(self, sums: str) -> str | None:
-        """The constant in Mul(Cast(sums), Mul(the input's scale, the weight's scale))."""
-        for cast, _ in self.file.readers[sums]:
-            for product, position in self.file.readers[cast.output[0]]:
-                if (kind(cast), kind(product)) == ("Cast", "Mul"):
-                    scales = self.file.writers.get(product.input[1 - position])
-                    if scales is not None and kind(scales) == "Mul":
-                        return scales.input[1]
-        return None
+    def _quantise(self, name: str, values: Any, arrays: dict[str, Any], may_refit: bool) -> None:
+        """Adds its codes to `arrays`, and the scales and zero points that change with them."""
+        quantised, values = self.quantised, self.cast(name, values)
+        (scale, zero, _), old_codes = quantised[name], self.constants.array(name)
+        grid = old = self._grid(name, arrays)
+        bias_scales = [quantised[bias].scale for bias in quantised.biases(name)]
+        if may_refit and all(
+            each in self._own_scales and self.constants.array(each).size == old.scale.size
+            for each in (scale, *bias_scales)
+        ):
+            # ONNX Runtime's LSTM takes only one zero point for all the channels of a direction.
+            is_fixed = quantised.is_in_lstm(name) and old.scale.shape[-1] > 1
+            may_move = (
+                not is_fixed and quantised.owns(name, zero) and old.zero.size == old.scale.size
+            )
+            grid = refitted(old, values, old_codes, may_move)
+            for each in bias_scales:
+                growth = numpy.divide(*(numpy.where(x.scale == 0, 1, x.scale) for x in (grid, old)))
+                own = arrays[each] if each in arrays else self.read(each).numpy()
+                arrays[each] = numpy.asarray(own * growth.reshape(own.shape), own.dtype)
+            arrays[scale] = grid.scale
+            if may_move:
+                arrays[zero] = grid.zero
+        arrays[name] = rounded(grid, values, old_codes, name)

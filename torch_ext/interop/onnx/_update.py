@@ -1,128 +1,158 @@
-"""Writes trained weights back into the ONNX file that they came from."""
+"""Finds what training has changed in a module that came from an ONNX file."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from onnx import numpy_helper
 from torch import Tensor
+from torch.nn import Module
 
-from torch_ext.interop._files import replace
+from torch_ext._compat import hooked_weights
 from torch_ext.interop._layers import check_shape, located
 from torch_ext.interop._network import Network
-from torch_ext.interop.onnx import _external
+from torch_ext.interop._stored_inputs import STATES
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
-from torch_ext.interop.onnx._file import File, parse
+from torch_ext.interop.onnx._draft import Draft, NodeInput, is_same
+from torch_ext.interop.onnx._file import File
 from torch_ext.interop.onnx._import import named_nodes
-from torch_ext.interop.onnx._modules import node_weights_of, read_layer, weight_inputs
-from torch_ext.interop.onnx._origins import Origin, are_private, origin
-from torch_ext.interop.onnx._protos import kind, label_of, tensors_in
+from torch_ext.interop.onnx._modules import (
+    INPUTS,
+    STEMS,
+    blocks_of,
+    empty_layer,
+    parameters_of,
+    stored_weights,
+    weight_inputs,
+)
+from torch_ext.interop.onnx._protos import attributes_of, kind, label_of
+from torch_ext.interop.onnx._states import States
 from torch_ext.interop.onnx._stored import Stored
 
 # A layer may differ from its node in these and still compute the same.
 _FREE_SETTINGS = ("batch_first", "dropout", "recurrent_dropout")
-_DATA_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+_SOURCE_ENDINGS = ("_orig", "_g", "_v")  # of the parameters behind a pruned or normed weight
 
 
 def changes(file: File, trained: Network | Mapping[str, Any]) -> dict[int, Any]:
     """The new content of each tensor that must change, by its number in the file."""
-    draft = _Draft(Stored(file))
-    with torch.no_grad():
-        if isinstance(trained, Network):
+    draft = Draft(Stored(file))
+    if isinstance(trained, Network):
+        with _evaluating(trained):
             _take_model(draft, trained)
-        else:
-            _take_layers(draft, trained)
+    else:
+        _take_layers(draft, trained)
     return draft.finish()
 
 
-def _take_model(draft: "_Draft", model: Network) -> None:
+@contextmanager
+def _evaluating(model: Module) -> Iterator[None]:
+    """In training mode, a parametrised weight may come with dropout."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _take_model(draft: Draft, model: Network) -> None:
     file = draft.stored.file
     if model._fingerprint != file.fingerprint():
         raise ValueError("trained must come from load_onnx of this file, got another graph's")
-    for key in model._members:
+    if model._settings_digest not in (None, file.settings_digest()):
+        raise ValueError(
+            "trained must come from load_onnx of this file, but its graph had other attributes, "
+            "types, inputs, outputs or another opset"
+        )
+    for key, member in model._values().items():
         match key:
-            case ("layer", output):
-                draft.set_layer(file.writers[output], model._member(key))
-            case ("tensor", name) if model._member(key).is_floating_point():
-                draft.set_tensor(name, model._member(key))
+            case ("layer", str(output)):
+                with located(label_of(file.writers[output])):
+                    _take_weights(draft, file.writers[output], member, ())
+            case ("tensor", str(name)):
+                draft.set_tensor(name, member)
+            case str():
+                draft.set_constant(key, member)
 
 
-def _take_layers(draft: "_Draft", layers: Mapping[str, Any]) -> None:
-    file = draft.stored.file
-    nodes = named_nodes(file)
+def _take_layers(draft: Draft, layers: Mapping[str, Any]) -> None:
+    nodes, states = named_nodes(draft.stored.file), States(draft.stored.constants)
     if unknown := [name for name in layers if name not in nodes]:
         raise ValueError(f"trained must have the keys of from_onnx, {list(nodes)}; got {unknown}")
-    inputs = [(nodes[name], at) for name in layers for at in weight_inputs(nodes[name]).values()]
     for name, layer in layers.items():
-        draft.set_layer(nodes[name], layer)
-    if draft.tensors and not are_private(file, inputs):
-        raise ValueError(
-            "other nodes share the layers' weights, and would change with them: train the whole "
-            "model, from load_onnx"
-        )
+        if not isinstance(layer, Module):
+            raise ValueError(f"trained[{name!r}] must be a module, got {type(layer).__name__}")
+        with located(label_of(nodes[name])), _evaluating(layer):
+            _take_weights(draft, nodes[name], layer, STATES)
+            _take_states(draft, nodes[name], layer, states)
 
 
-class _Draft:
-    """The tensors' new values, as real numbers."""
+def _take_weights(draft: Draft, node: Any, layer: Module, others: tuple[str, ...]) -> None:
+    """`others` names further parameters that the layer may have."""
+    tensors = stored_weights(node, draft.stored)
+    original = empty_layer(kind(node), attributes_of(node), tensors)
+    _check_alike(layer, original)
+    weights = _weights_in_use(layer, original, others)
+    changed = {
+        name.partition("_l0")[0]
+        for name, old in parameters_of(original, tensors).items()
+        if not is_same(weights[name], old)
+    }
+    del tensors  # They may be as large as the file.
+    for name, position in weight_inputs(node).items():
+        input = NodeInput(name, node, position)
+        if changed.isdisjoint(STEMS[name]):
+            draft.keep_input(input)
+        else:
+            blocks = blocks_of(weights, original, name)
+            if kind(node) == QUANTISED_LSTM and name in ("W", "R"):
+                blocks = [torch.cat(blocks).unflatten(0, (1 + original.bidirectional, -1)).mT]
+            draft.set_input(input, blocks)
 
-    def __init__(self, stored: Stored) -> None:
-        self.stored = stored
-        self.tensors: dict[str, Tensor] = {}
-        self._wanted: list[tuple[str, Origin, Tensor]] = []
 
-    def set_tensor(self, name: str, value: Tensor) -> None:
-        old = self.stored.read(name)
-        check_shape(value, repr(name), old.shape)
-        if not value.cpu().double().equal(old.double()):
-            self.tensors[name] = value.cpu().double()
+def _weights_in_use(layer: Module, original: Module, others: tuple[str, ...]) -> dict[str, Tensor]:
+    """What the layer's next call would compute with. Refuses a parameter that would be lost."""
+    recomputed, weights = hooked_weights(layer), {}
+    for name, like in original.named_parameters():
+        weights[name] = weight = recomputed.get(name, getattr(layer, name))
+        check_shape(weight, name, like.shape)
+        if weight.grad_fn is not None and name in vars(layer) and name not in recomputed:
+            raise ValueError(
+                f"{name} must be a parameter, or be pruned, normed or parametrised by "
+                "torch.nn.utils; got a tensor that other code computes"
+            )
+    known = {*weights, *others, *(name + end for name in recomputed for end in _SOURCE_ENDINGS)}
+    lost = [
+        name
+        for name, parameter in layer.named_parameters()
+        if parameter.numel()
+        and name.removeprefix("parametrizations.").partition(".")[0] not in known
+    ]
+    if lost:
+        raise ValueError(f"its layer must have only the node's parameters, got {lost} too")
+    return weights
 
-    def set_layer(self, node: Any, layer: Any) -> None:
-        label = label_of(node)
-        with located(label):
-            original = read_layer(node, self.stored)
-            _check_alike(layer, original)
-            old, new = (node_weights_of(each, original) for each in (original, layer))
-            for name, position in weight_inputs(node).items():
-                check_shape(new[name], name, old[name].shape)
-                is_same = new[name].cpu().double().equal(old[name].double())
-                value = new[name].cpu().double()
-                value = value.mT if kind(node) == QUANTISED_LSTM and name in "WR" else value
-                try:
-                    place = origin(self.stored, node.input[position])
-                except ValueError as error:
-                    if is_same:
-                        continue
-                    raise ValueError(f"{error}: train the whole model, from load_onnx") from error
-                if is_same:
-                    value = self._flat(place, {})[place.positions]
-                else:
-                    self._scatter(place, value)
-                self._wanted.append((f"{name} of {label}", place, value))
 
-    def finish(self) -> dict[int, Any]:
-        arrays: dict[int, Any] = {}
-        for name, value in self.tensors.items():
-            arrays |= self.stored.encode(name, value)
-        for label, place, value in self._wanted:
-            if not self._flat(place, self.tensors)[place.positions].allclose(value, 0, 0, True):
-                raise ValueError(
-                    f"the file stores {label} together with other weights, but training has moved "
-                    "them apart: train the whole model, from load_onnx"
-                )
-        return arrays
-
-    def _flat(self, place: Origin, changed: Mapping[str, Tensor]) -> Tensor:
-        parts = (changed[n] if n in changed else self.stored.read(n) for n in place.tensors)
-        return torch.cat([part.double().flatten() for part in parts])
-
-    def _scatter(self, place: Origin, value: Tensor) -> None:
-        flat = self._flat(place, self.tensors)
-        flat[place.positions] = value
-        shapes = [self.stored.constants.array(name).shape for name in place.tensors]
-        parts = flat.split([torch.Size(shape).numel() for shape in shapes])
-        for name, part, shape in zip(place.tensors, parts, shapes, strict=True):
-            self.tensors[name] = part.reshape(shape)
+def _take_states(draft: Draft, node: Any, layer: Module, states: States) -> None:
+    """A layer without a state of its own leaves the file's as it is."""
+    batch_dim = 0 if attributes_of(node).get("layout") else 1
+    for name in STATES:
+        if (new := getattr(layer, name, None)) is None:
+            continue
+        position, new = INPUTS.index(name), new.movedim(1, batch_dim)
+        old = states.read("".join(node.input[position : position + 1]), batch_dim)
+        if old is None:
+            raise ValueError(f"its layer must have no {name}, since the file does not store one")
+        check_shape(new, name, old.tensor.shape)
+        input = NodeInput(name, node, position, old.live_shape)
+        if is_same(new, old.tensor):
+            draft.keep_input(input)
+        else:  # The graph may repeat it even for one sequence.
+            shape = draft.stored.constants.array(input.value, old.live_shape).shape
+            draft.set_input(input, [new.expand(shape)])
 
 
 def _check_alike(layer: Any, original: Any) -> None:
@@ -133,23 +163,3 @@ def _check_alike(layer: Any, original: Any) -> None:
         theirs, ours = getattr(layer, name, default), getattr(original, name)
         if name not in _FREE_SETTINGS and theirs != ours:
             raise ValueError(f"its layer must keep {name}={ours!r}, got {theirs!r}")
-
-
-def write(data: bytes, file: File, arrays: Mapping[int, Any], source: Path, path: Path) -> None:
-    """External tensors stay external, in one file named after the new model."""
-    model, content = parse(data), bytearray()
-    data_file = path.resolve().with_name(f"{path.resolve().name}.data")
-    for number, (tensor, extent) in enumerate(zip(tensors_in(model), file.extents, strict=True)):
-        if extent:
-            _external.embed(tensor, extent.read())
-        if number in arrays:
-            for field in _DATA_FIELDS:
-                tensor.ClearField(field)
-            tensor.raw_data = numpy_helper.from_array(arrays[number]).raw_data
-        if extent:
-            _external.move_out(tensor, data_file.name, content)
-    if file.data_files:
-        if {data_file, path.resolve()} & file.data_files and path.resolve() != source.resolve():
-            raise ValueError(f"destination must leave the source's data alone, got {path}")
-        replace(data_file, bytes(content), "destination")
-    replace(path, model.SerializeToString(), "destination")

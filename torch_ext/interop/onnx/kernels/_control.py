@@ -23,7 +23,7 @@ def _loop(a: Mapping[str, Any], body: Subgraph, *inputs: Any) -> tuple[Any, ...]
     going = torch.tensor(True, device=device) if given is None else given
     collected = []
     for index in itertools.count() if limit is None else range(int(limit)):
-        if given is not None and not going:
+        if not going:  # ONNX Runtime heeds the body's condition even if the node has none.
             break
         going, *results = body(torch.tensor(index, device=device), going, *carried)
         carried, rest = results[: len(carried)], results[len(carried) :]

@@ -1,7 +1,7 @@
 """Operators with weights, of which onnx2pytorch would make its own, altered copies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,12 @@ from torch_ext.interop._indexing import padded
 Attributes = Mapping[str, Any]
 
 
-class _Window:
-    def __init__(self, a: Attributes, weight: Tensor) -> None:
-        self.rank, self.mode = weight.dim() - 2, a.get("auto_pad", "NOTSET")
+class Window:
+    def __init__(self, a: Attributes, kernel: Sequence[int]) -> None:
+        self.rank, self.mode = len(kernel), a.get("auto_pad", "NOTSET")
         ones = [1] * self.rank
         self.strides, self.dilations = a.get("strides", ones), a.get("dilations", ones)
-        self.spans = [
-            (k - 1) * d + 1 for k, d in zip(weight.shape[2:], self.dilations, strict=True)
-        ]
+        self.spans = [(k - 1) * d + 1 for k, d in zip(kernel, self.dilations, strict=True)]
         pads = a.get("pads") if self.mode == "NOTSET" else None
         pads = pads or [0] * 2 * self.rank
         self.widths = list(zip(pads[: self.rank], pads[self.rank :], strict=True))
@@ -30,21 +28,25 @@ class _Window:
         before = half if self.mode == "SAME_UPPER" else max(total, 0) - half
         return before, total - before
 
+    def fit(self, x: Tensor) -> None:
+        """Works out the widths that `auto_pad` leaves to the input's shape."""
+        if self.mode.startswith("SAME"):
+            self.widths = [
+                self.share(max((math.ceil(size / stride) - 1) * stride + span - size, 0))
+                for size, stride, span in zip(x.shape[2:], self.strides, self.spans, strict=True)
+            ]
+
 
 def conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = _Window(a, weight)
-    if window.mode.startswith("SAME"):
-        window.widths = [
-            window.share(max((math.ceil(size / stride) - 1) * stride + span - size, 0))
-            for size, stride, span in zip(x.shape[2:], window.strides, window.spans, strict=True)
-        ]
+    window = Window(a, weight.shape[2:])
+    window.fit(x)
     function = (functional.conv1d, functional.conv2d, functional.conv3d)[window.rank - 1]
     x = padded(x, window.widths)
     return function(x, weight, bias, window.strides, 0, window.dilations, a.get("group", 1))
 
 
 def _conv_transpose(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = _Window(a, weight)
+    window = Window(a, weight.shape[2:])
     functions = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
     extra = a.get("output_padding", 0)
     y = functions[window.rank - 1](
@@ -67,7 +69,9 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 def _gemm(a: Attributes, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     product = (left.mT if a.get("transA") else left) @ (right.mT if a.get("transB") else right)
     product = product if a.get("alpha", 1) == 1 else a["alpha"] * product
-    return product if bias is None else product.add(bias, alpha=a.get("beta", 1))
+    if bias is None or a.get("beta") == 0:
+        return product
+    return product + (bias if a.get("beta", 1) == 1 else a["beta"] * bias)
 
 
 def _lp_normalise(a: Attributes, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,15 +19,16 @@ COORDINATES: dict[str, Callable[[Tensor, float, int, int], Tensor]] = {
     "align_corners": lambda at, scale, old, new: at * (old - 1) / max(new - 1, 1),
     "asymmetric": lambda at, scale, old, new: at / scale,
 }
-_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda at: (at - 0.5).ceil(),
-    "round_prefer_ceil": lambda at: (at + 0.5).floor(),
+_TIE = 1e-6  # ONNX Runtime takes a position this near to a half for one.
+ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda at: (at.double() - 0.5 - _TIE).ceil(),
+    "round_prefer_ceil": lambda at: (at.double() + 0.5 + _TIE).floor(),
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
 
 
-def _setting(a: Attributes, name: str, input: Tensor | None, default: Any = None) -> Any:
+def setting(a: Attributes, name: str, input: Tensor | None, default: Any = None) -> Any:
     """What early opsets have as an attribute, later ones take as an input."""
     return a.get(name, default) if input is None else input.flatten().tolist()
 
@@ -39,9 +41,9 @@ def _gather(a: Attributes, x: Tensor, indices: Tensor) -> Tensor:
 def _slice(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
     """Theirs indexes with a list, which PyTorch has deprecated."""
     starts, ends, axes, steps = (*given, None, None, None, None)[:4]
-    firsts, lasts = _setting(a, "starts", starts), _setting(a, "ends", ends)
-    dims = _setting(a, "axes", axes, range(len(firsts)))
-    strides = _setting(a, "steps", steps, [1] * len(firsts))
+    firsts, lasts = setting(a, "starts", starts), setting(a, "ends", ends)
+    dims = setting(a, "axes", axes, range(len(firsts)))
+    strides = setting(a, "steps", steps, [1] * len(firsts))
     for dim, first, last, stride in zip(dims, firsts, lasts, strides, strict=True):
         x = sliced(x, dim, slice(max(first, -x.shape[dim]), last, stride))
     return x
@@ -52,13 +54,13 @@ def _split(a: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[Tenso
     axis, count = a.get("axis", 0), a["outputs"]
     part = math.ceil(x.shape[axis] / count)
     even = [max(min(part, x.shape[axis] - index * part), 0) for index in range(count)]
-    return tuple(x.split(_setting(a, "split", sizes, even), axis))
+    return tuple(x.split(setting(a, "split", sizes, even), axis))
 
 
 def _pad(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
     """Theirs reflects only some dims."""
     pads, value, axes = (*given, None, None, None)[:3]
-    flat, dims = _setting(a, "pads", pads), _setting(a, "axes", axes, range(x.dim()))
+    flat, dims = setting(a, "pads", pads), setting(a, "axes", axes, range(x.dim()))
     widths = [(0, 0)] * x.dim()
     for dim, before, after in zip(dims, flat[: len(dims)], flat[len(dims) :], strict=True):
         widths[dim] = (before, after)
@@ -68,20 +70,39 @@ def _pad(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
 
 def _resize(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
     """Theirs ignores how positions are found and rounded."""
-    if a["opset"] < 11:
-        a = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor", **a}
-        given = (None, *given)
-    scales, sizes = (_setting({}, "", each, []) for each in (*given, None, None)[1:3])
-    locate = COORDINATES[a.get("coordinate_transformation_mode", "half_pixel")]
-    for dim, each in zip(a.get("axes", range(x.dim())), sizes or scales, strict=True):
-        old = x.shape[dim]
-        new, scale = (each, each / old) if sizes else (int(old * each), each)
-        at = locate(torch.arange(new, device=x.device), scale, old, new).clamp(0, old - 1)
-        if a.get("mode", "nearest") == "nearest":
-            x = gathered(x, _ROUNDINGS[a.get("nearest_mode", "round_prefer_floor")](at), dim)
-        elif scale != 1:
+    is_old, is_linear = a["opset"] < 11, a.get("mode") == "linear"
+    _, factors, shape = (*[None] * is_old, *given, None, None, None)[:3]
+    scales, sizes = setting(a, "scales", factors, []), setting(a, "sizes", shape, [])
+    if is_linear and not x.is_floating_point():
+        raise TypeError(f"linear resizing needs a float input, got {x.dtype}")
+    dims = a.get("axes", range(x.dim()))
+    olds = [x.shape[dim] for dim in dims]
+    scales = [new / old for new, old in zip(sizes, olds, strict=True)] if sizes else scales
+    # The product is rounded to float32, in which 100 * 1.3 is 130.
+    sizes = sizes or [int(numpy.float32(old * by)) for old, by in zip(olds, scales, strict=True)]
+    if sizes == olds:  # ONNX Runtime copies the input then, whatever the scales.
+        return x
+    mode = a.get("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
+    for dim, old, new, scale in zip(dims, olds, sizes, scales, strict=True):
+        if scale == 1:
+            continue
+        at = COORDINATES[mode](torch.arange(new, device=x.device), scale, old, new)
+        at = at.clamp(0, old - 1)
+        if is_linear:
             share = at.frac().reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim())).to(x.dtype)
             x = gathered(x, at.floor(), dim).lerp(gathered(x, at.ceil(), dim), share)
+        else:
+            usual = ("ceil" if scale < 1 else "floor") if is_old else "round_prefer_floor"
+            x = gathered(x, ROUNDINGS[a.get("nearest_mode", usual)](at), dim)
+    return x
+
+
+def _unsqueeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    """Theirs takes no scalar for one axis."""
+    dims = setting(a, "axes", axes)
+    all_dims = range(x.dim() + len(dims))
+    for dim in sorted(all_dims[dim] for dim in dims):
+        x = x.unsqueeze(dim)
     return x
 
 
@@ -99,4 +120,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "Resize": _resize,
     "Slice": _slice,
     "Split": _split,
+    "Unsqueeze": _unsqueeze,
+    "Upsample": _resize,
 }

@@ -1,6 +1,10 @@
-"""Quantised operators on codes that are held as floats, so that gradients pass through them."""
+"""Quantised operators on codes that are held as floats, so that gradients pass through them.
+
+With the attribute `integers`, the result has the integer type that ONNX gives it.
+"""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +14,7 @@ from torch import Tensor
 from torch_ext.interop.onnx.kernels._layers import conv
 
 Attributes = Mapping[str, Any]
-TYPES = {
+CODE_TYPES = {
     TensorProto.UINT8: torch.uint8,
     TensorProto.INT8: torch.int8,
     TensorProto.UINT16: torch.uint16,
@@ -34,12 +38,12 @@ def _along(values: Tensor | None, x: Tensor, axis: int) -> Tensor:
 
 
 def _quantize(a: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    limits = torch.iinfo(
-        TYPES.get(a.get("output_dtype"), torch.uint8) if zero is None else zero.dtype
-    )
+    dtype = CODE_TYPES.get(a.get("output_dtype"), torch.uint8) if zero is None else zero.dtype
+    limits = torch.iinfo(dtype)
     steps = x / _along(scale, x, a.get("axis", 1))
     rounded = steps.detach().round() + (steps - steps.detach())
-    return (rounded + _along(zero, x, a.get("axis", 1))).clamp(limits.min, limits.max)
+    codes = (rounded + _along(zero, x, a.get("axis", 1))).clamp(limits.min, limits.max)
+    return codes.to(dtype) if a.get("integers") else codes
 
 
 def _dequantize(a: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
@@ -47,31 +51,35 @@ def _dequantize(a: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = N
     return ((x.float() - _along(zero, x, axis)) * _along(scale, x, axis)).to(scale.dtype)
 
 
-def _dynamic_quantize(_: Attributes, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _dynamic_quantize(a: Attributes, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.detach().min().clamp(max=0), x.detach().max().clamp(min=0)
     scale = torch.where(high > low, (high - low) / 255, 1)
     zero = (-low / scale).round().to(torch.uint8)
-    return _quantize({}, x, scale, zero), scale, zero
+    return _quantize(a, x, scale, zero), scale, zero
 
 
-def _matmul(_: Attributes, left: Tensor, right: Tensor, *zeros: Tensor | None) -> Tensor:
-    left_zero, right_zero = (*zeros, None, None)[:2]
-    return (left.float() - _along(left_zero, left, -2)) @ (
-        right.float() - _along(right_zero, right, -1)
+def _sums(
+    product: Callable[[Attributes, Tensor, Tensor], Tensor],
+    axes: tuple[int, int],
+    a: Attributes,
+    left: Tensor,
+    right: Tensor,
+    *zeros: Tensor | None,
+) -> Tensor:
+    """They are exact integers where no gradient could pass."""
+    is_exact = a.get("integers") or not (left.is_floating_point() or right.is_floating_point())
+    operands = (
+        (x.double() if is_exact else x.float()) - _along(zero, x, axis)
+        for x, zero, axis in zip((left, right), (*zeros, None, None), axes, strict=False)
     )
-
-
-def _conv(a: Attributes, x: Tensor, weight: Tensor, *zeros: Tensor | None) -> Tensor:
-    x_zero, weight_zero = (*zeros, None, None)[:2]
-    return conv(
-        a, x.float() - _along(x_zero, x, 0), weight.float() - _along(weight_zero, weight, 0)
-    )
+    sums = product(a, *operands)
+    return sums.round().int() if is_exact else sums
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "ConvInteger": _conv,
+    "ConvInteger": partial(_sums, conv, (0, 0)),
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": _dynamic_quantize,
-    "MatMulInteger": _matmul,
+    "MatMulInteger": partial(_sums, lambda _, left, right: left @ right, (-2, -1)),
     "QuantizeLinear": _quantize,
 }
