@@ -199,7 +199,20 @@ def running_sum():
     return builder
 
 
-@pytest.mark.parametrize(("make", "weights"), [(looped_cell, 1), (branches, 1), (running_sum, 0)])
+def two_setups():
+    builder = running_sum()
+    builder.graph = main = builder.model.subgraphs[0]
+    ends = main.inputs, main.outputs
+    builder.operator("CALL_ONCE", [], [], schema.CallOnceOptionsT(2))
+    main.inputs, main.outputs = ends
+    subgraph(builder)
+    builder.graph.inputs = builder.graph.outputs = []
+    return builder
+
+
+@pytest.mark.parametrize(
+    ("make", "weights"), [(looped_cell, 1), (branches, 1), (running_sum, 0), (two_setups, 0)]
+)
 def test_control_flow_and_variables(tmp_path, make, weights):
     path = make().save(tmp_path)
     model = load_tflite(path)

@@ -48,12 +48,13 @@ class _Builder:
         self._keys = {slot: key for key, slot in enumerate(self._slots)}
         self._bodies: dict[int, Body] = {}
         self._variables: dict[Hashable, None] = {}
+        self._setup: list[Step] = []
         self._takes_frames = False
         model = TFLiteModel([_input(x) for x in main.inputs], [y.name for y in main.outputs])
         self.model = model
         model._grids = [slot.grid for slot in main.inputs]
         model._main = self._body(0, 0)
-        model._variables = list(self._variables)
+        model._setup, model._variables = Body((), self._setup, ()), list(self._variables)
         self._add_constants()
         model._set_main(model._main)
         known = {*model._members, *model._variables}
@@ -78,7 +79,7 @@ class _Builder:
             )
             with located(label):
                 if op.kind == "CALL_ONCE":
-                    self.model._setup = self._body(op.options.initSubgraphIndex, depth + 1)
+                    self._setup += self._body(op.options.initSubgraphIndex, depth + 1).steps
                 elif op.kind != "VAR_HANDLE":
                     steps.append(self._step(op, label, depth))
         # This drops what only made a recurrent layer's weights.
