@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from tflite_helpers import Builder, interpreter_for, invoke, read_model, run_stack, schema
+from tflite_helpers import (
+    Builder,
+    in_real_numbers,
+    interpreter_for,
+    invoke,
+    read_model,
+    run_stack,
+    schema,
+    write_model,
+)
 
 from torch_ext.interop import from_tflite, load_tflite, to_tflite
 from torch_ext.nn import LSTM, SVDF
@@ -181,6 +190,34 @@ def test_lstm_options(tmp_path, count, options, coupled, extras):
 
 def test_diagonal_recurrent_weights(tmp_path):
     assert_lstm_matches(lstm_model({"diagonal": True}).save(tmp_path))
+
+
+def test_diagonal_recurrent_weights_of_a_hybrid_lstm(tmp_path):
+    path, x = (
+        lstm_model({"diagonal": True, "store": as_int8}).save(tmp_path),
+        random(STEPS, BATCH, INPUTS),
+    )
+    expected = invoke(interpreter_for(path), x)
+    torch.testing.assert_close(load_tflite(path)(x), expected, rtol=0, atol=1e-5)
+
+
+def test_an_lstm_with_16_bit_activations_as_micro_has_it(tmp_path, micro):
+    path, x = tmp_path / "model", random(1, 20, 1, INPUTS)
+    to_tflite(LSTM(INPUTS, 8), path, steps=20, quantize="int8", calibration=x, target="micro")
+    model = read_model(path)
+    graph = model.subgraphs[0]
+    (op,) = graph.operators
+    for tensor in (graph.tensors[index] for index in (op.inputs[0], op.inputs[18], op.outputs[0])):
+        tensor.type, grid = schema.TensorType.INT16, tensor.quantization
+        grid.scale, grid.zeroPoint = grid.scale / 128, [0]
+    for tensor in (graph.tensors[index] for index in op.inputs[12:16]):
+        buffer, tensor.type = model.buffers[tensor.buffer], schema.TensorType.INT64
+        buffer.data = (buffer.data.view("i4").astype("i8") * 128).view("u1")
+        tensor.quantization.scale = tensor.quantization.scale / 128
+    op.intermediates = None
+    expected = in_real_numbers(micro, write_model(model, path), x)
+    # Micro takes the gates' functions from other tables than LiteRT, which has no such kernel.
+    torch.testing.assert_close(load_tflite(path).unroll(x), expected, rtol=0, atol=5e-4)
 
 
 def test_int64_biases(tmp_path):

@@ -72,7 +72,8 @@ class IntegerLSTM:
             for stem, positions in operands.weights.items()
             if op.has((used := blocks(positions, self.coupled))[0])
         }
-        self.hidden = op.intermediates[4].whole_grid() if op.intermediates[4:] else self.h
+        # TFLite Micro needs no grid for o * tanh(c), and takes that of h.
+        self.hidden = next((x.whole_grid() for x in op.intermediates[4:5] if x.grid), self.h)
         self.gate_scales = torch.full_like(self.scales["weight_ih"], _GATE_SCALE)
         if "weight_ln" in self.scales:
             sums = op.intermediates[self.coupled : 4]
