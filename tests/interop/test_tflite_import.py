@@ -309,6 +309,13 @@ def test_an_integer_lstm_comes_back_with_the_limit_of_its_cell_state(tmp_path):
     assert from_tflite(path)["0"].cell_clip == cell.quantization.scale.item() * 2**15
 
 
+def test_layers_of_one_name_are_numbered(tmp_path):
+    builder = chain("L" * 7)
+    for tensor in builder.graph.tensors:
+        tensor.name = "a"
+    assert list(from_tflite(builder.save(tmp_path))) == ["a", *(f"a_{n}" for n in range(2, 8))]
+
+
 def test_weights_after_the_flatbuffer(tmp_path):
     builder = svdf_model()
     expected = from_tflite(builder.save(tmp_path))["filtered"].state_dict()

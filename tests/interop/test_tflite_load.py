@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pkgutil
 import weakref
 
 import pytest
@@ -17,7 +18,7 @@ from tflite_helpers import (
     schema,
 )
 
-from torch_ext.interop import load_tflite, to_tflite
+from torch_ext.interop import from_tflite, load_tflite, to_tflite
 from torch_ext.interop.litert.kernels import KERNELS
 from torch_ext.nn import LSTM, SVDF
 
@@ -302,6 +303,15 @@ def test_fine_tuning_an_integer_file_is_quantisation_aware(int8_spotter):
     assert all(weight.grad.any() for weight in model.parameters()) and losses[-1] < losses[0] / 2
     codes = outputs / grid_of(int8_spotter, "outputs")[0]
     torch.testing.assert_close(codes, codes.round())
+
+
+@pytest.mark.parametrize("loader", [from_tflite, load_tflite])
+@pytest.mark.parametrize("failing", ["numpy.frombuffer", "torch.from_numpy"])
+def test_too_little_memory_is_not_taken_for_damage(spotter, monkeypatch, loader, failing):
+    empty = pkgutil.resolve_name(f"{failing.split('.')[0]}.empty")
+    monkeypatch.setattr(failing, lambda *_, **__: empty(2**55))
+    with pytest.raises(MemoryError, match="spotter.tflite: there is not enough memory"):
+        loader(spotter)
 
 
 def test_any_name_will_do(tmp_path):

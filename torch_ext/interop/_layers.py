@@ -24,11 +24,16 @@ def located(place: str) -> Iterator[None]:
 
 def unused_name(name: str, taken: Mapping[str, object]) -> str:
     """Neither format demands that names differ."""
-    candidate, count = name, 1
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}_{count}"
-    return candidate
+    if name not in taken:
+        return name
+    # Counting up to the first free number would take quadratic time for many equal names.
+    used, free = 1, 2
+    while f"{name}_{free}" in taken:
+        used, free = free, 2 * free
+    while free - used > 1:
+        middle = (used + free) // 2
+        used, free = (middle, free) if f"{name}_{middle}" in taken else (used, middle)
+    return f"{name}_{free}"
 
 
 def check_shape(tensor: Tensor, name: str, shape: Sequence[int | str]) -> None:

@@ -1,5 +1,6 @@
 """Runs the calibration through a file that `to_tflite` has built, in floats or in integers."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch_ext.interop.litert._file import File, Operator, Slot
 from torch_ext.interop.litert._import import RECURRENT, read_layer
 
 Ranges = dict[Slot, tuple[float, float]]  # Each includes zero.
-_BATCH, _SVDF_STEPS = 64, 16  # that run at once
+_BATCH, _BATCH_STEPS, _SVDF_STEPS = 64, 2**16, 16  # the most that run at once
 
 
 class Batch(NamedTuple):
@@ -26,7 +27,8 @@ def batches(calibration: Any, features: int, batch_first: bool) -> list[Batch]:
     """Of sequences of like length."""
     groups: list[list[Tensor]] = []
     for x in sorted(_sequences(calibration, features, batch_first), key=len, reverse=True):
-        if not groups or len(groups[-1]) == _BATCH or 2 * len(x) < len(groups[-1][0]):
+        longest = len(groups[-1][0]) if groups else math.inf
+        if 2 * len(x) < longest or len(groups[-1]) >= min(_BATCH, _BATCH_STEPS // longest):
             groups.append([])
         groups[-1].append(x)
     return [Batch(pad_sequence(group), torch.tensor(list(map(len, group)))) for group in groups]
