@@ -93,7 +93,8 @@ class BuildLibraries(build_ext):
         command = CXX + CXX_FLAGS + KERNEL_FLAGS + INSTRUCTION_SETS[instruction_set]
         slow = [CSRC / f"cpu/{name}.cpp" for name in ("cells", "gemm", "svdf")]
         rest = sorted(set(CSRC.glob("cpu/*.cpp")) - set(slow))
-        sources = [self.joined("kernels", rest), *slow]
+        programs = self.joined("programs", sorted(CSRC.glob("cpu/program/*.cpp")))
+        sources = [self.joined("kernels", rest), programs, *slow]
         kernels = self.compile(command, sources, instruction_set)
         link = [*CXX, "-shared", *kernels, *self.ops("cpu"), *LINK_FLAGS]
         subprocess.run([*link, "-o", target], check=True)
@@ -108,7 +109,8 @@ class BuildLibraries(build_ext):
     def ops(self, device: str) -> list[str]:
         shared = sorted(set(CSRC.glob("ops/*.cpp")) - set(CSRC.glob("ops/device_*.cpp")))
         own = [CSRC / f"ops/device_{device}.cpp", *sorted(CSRC.glob(f"ops/{device}/*.cpp"))]
-        sources = [self.joined("ops", shared), self.joined(f"ops_{device}", own)]
+        plans = self.joined("plans", sorted(CSRC.glob("program/*.cpp")))
+        sources = [self.joined("ops", shared), self.joined(f"ops_{device}", own), plans]
         return self.compile(CXX + CXX_FLAGS + OPS_FLAGS, sources, "ops")
 
     def joined(self, name: str, sources: list[Path]) -> Path:

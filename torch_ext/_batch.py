@@ -34,6 +34,7 @@ class Batch:
         reset: Any,
         batch_first: bool,
         allow_packed: bool = False,
+        jagged_rank: int | None = 3,
     ) -> None:
         self.source = self.values = input
         self.packed = allow_packed and isinstance(input, PackedSequence)
@@ -48,7 +49,7 @@ class Batch:
             if self.packed:
                 self.values, self.layout = input.data, {"batch_sizes": input.batch_sizes}
             else:
-                self.values = _jagged_values(input, "input", 3)
+                self.values = _jagged_values(input, "input", jagged_rank)
                 self.layout = {"offsets": input.offsets(), "lengths": input.lengths()}
                 _, longest = cached_extremes(input)
                 if longest is not None and not input.is_cpu:  # it spares a GPU a wait for the host
@@ -84,7 +85,7 @@ class Batch:
             raise CallError(f"{expected}, got {reset[~valid][0].item()}")
         return flags
 
-    def companion(self, other: Any, name: str, rank: int) -> Tensor:
+    def companion(self, other: Any, name: str, rank: int | None) -> Tensor:
         """The values of a per-step argument, which must come in the same form as the input."""
         source = self.source
         if self.packed:
@@ -159,11 +160,11 @@ def one_step(frame: Tensor, lengths: Lengths | None, reset: Any) -> Batch:
     return Batch(frame.unsqueeze(0), lengths, reset, False)
 
 
-def _jagged_values(nested: Any, name: str, rank: int) -> Tensor:
+def _jagged_values(nested: Any, name: str, rank: int | None) -> Tensor:
     if nested.layout != torch.jagged:
         raise TypeError(f"nested {name} must have layout torch.jagged, got {nested.layout}")
-    if nested.dim() != rank or ragged_dim(nested) != 1:
-        expected = "[batch, j, features]" if rank == 3 else "[batch, j]"
+    if rank not in (None, nested.dim()) or ragged_dim(nested) != 1:
+        expected = "[batch, j]" if rank == 2 else "[batch, j, features]"
         raise ValueError(f"jagged {name} must have shape {expected}, got {list(nested.shape)}")
     return nested.values()
 

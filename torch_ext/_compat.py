@@ -1,6 +1,7 @@
 """Every private torch API that the package uses. tests/api/test_compat.py names a missing one."""
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -100,9 +101,9 @@ def call_backend(op: Any, keys: Any, *args: Any) -> Any:
     return op.redispatch(keys, *args)
 
 
-def composite(op: Any, *args: Any) -> Any:
+def composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs torch's own C++ kernel of an op that is made of other ops."""
-    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args)
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def call_below_autograd(op: Any, keys: Any, *args: Any) -> Any:
@@ -295,3 +296,37 @@ def new_jagged(
     known = (("min_seqlen", shortest), ("max_seqlen", longest))
     cache = {name: torch.empty(length, 0) for name, length in known if length is not None}
     return NestedTensor(values, offsets, lengths=lengths, _metadata_cache=cache)
+
+
+# For recording a cell's step.
+no_torch_function = _private("torch._C:DisableTorchFunction")
+running_node = _private("torch._C:_current_autograd_node")
+next_node_number = _private("torch._C._autograd:_get_sequence_nr")
+IS_ALL_TRUE = (_private("torch:_is_all_true"), _private("torch:Tensor._is_all_true"))
+_dispatch_mode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+class DispatchMode(_dispatch_mode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or the first use would take a second to import dynamo."""
+        return False
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_composite(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+@functools.cache
+def written_arguments(op: Any) -> dict[int, str]:
+    """The names of those that an op changes in place, by their places."""
+    arguments = enumerate(schema(op).arguments)
+    return {i: each.name for i, each in arguments if each.alias_info and each.alias_info.is_write}

@@ -56,7 +56,8 @@ void apply_transposed_in_place(int rows, const RowMatrix<const T>& d_out, const 
   });
 }
 
-// Rows `units` of d_weight (+)= the product over the steps in `rows`.
+}  // namespace
+
 template <class T>
 void add_weight_gradient(Format format, Range rows, Range units, const RowMatrix<const T>& d_out,
                          const RowMatrix<const T>& in, T* d_weight, bool accumulate) {
@@ -91,8 +92,6 @@ void add_weight_gradient(Format format, Range rows, Range units, const RowMatrix
     }
   }
 }
-
-}  // namespace
 
 template <class T>
 void apply_weight(Precision precision, int64_t rows, const RowMatrix<const T>& in, const T* weight,
@@ -141,6 +140,8 @@ void weight_gradient(Precision precision, int64_t rows, const RowMatrix<const T>
                              const RowMatrix<T>&);                                        \
   template void apply_transposed(Precision, int64_t, const RowMatrix<const T>&, const T*, \
                                  const RowMatrix<T>&, bool);                              \
+  template void add_weight_gradient(Format, Range, Range, const RowMatrix<const T>&,      \
+                                    const RowMatrix<const T>&, T*, bool);                 \
   template void weight_gradient(Precision, int64_t, const RowMatrix<const T>&,            \
                                 const RowMatrix<const T>&, T*, bool);
 TE_INSTANTIATE(float)

@@ -32,4 +32,9 @@ template <class T>
 void weight_gradient(Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
                      const RowMatrix<const T>& in, T* d_weight, bool accumulate);
 
+// The same on the calling thread, for some `rows` and some of d_out's `units`.
+template <class T>
+void add_weight_gradient(Format format, Range rows, Range units, const RowMatrix<const T>& d_out,
+                         const RowMatrix<const T>& in, T* d_weight, bool accumulate);
+
 }  // namespace torch_ext::cpu

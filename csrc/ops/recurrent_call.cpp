@@ -135,7 +135,8 @@ RecurrentBackward<T> RecurrentCall<T>::backward() {
 
   RecurrentBackward<T> io;
   for (int part = 0; part < outputs; ++part) {
-    io.d_outputs[part] = call_.output_gradient(grads[part ? parts + part : 0], output_width(part));
+    io.d_outputs[part] =
+        call_.sequence(grads[part ? parts + part : 0], "the output's gradient", output_width(part));
   }
   for (int part = 0; part < parts; ++part) {
     io.d_final.part[part] = state(grads[first_state + part], "a state's gradient", part);

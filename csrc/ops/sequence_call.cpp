@@ -204,10 +204,11 @@ Steps<const char> SequenceCall::input() {
   return steps_of<const char>(as_dtype(arguments.input, stored_));
 }
 
-Steps<const char> SequenceCall::output_gradient(const OptionalTensor& grad, int64_t width) {
-  if (!grad) return {};
+Steps<const char> SequenceCall::sequence(const OptionalTensor& tensor, const char* name,
+                                         int64_t width) {
+  if (!tensor) return {};
   return steps_of<const char>(
-      as_stored(*grad, "the output's gradient", sequence_shape(width), "like the output"));
+      as_stored(*tensor, name, sequence_shape(width), "the input's leading dims, features"));
 }
 
 Steps<const bool> SequenceCall::reset() {

@@ -75,7 +75,7 @@ class SequenceCall {
 
   // Sequences of the stored type have strides in bytes.
   Steps<const char> input();
-  Steps<const char> output_gradient(const OptionalTensor& grad, int64_t width);
+  Steps<const char> sequence(const OptionalTensor& tensor, const char* name, int64_t width);
   Steps<const bool> reset();
   Steps<const std::uint8_t> step_bytes(const Tensor& tensor, const char* name, int64_t width);
 

@@ -74,7 +74,7 @@ void run_svdf(SequenceCall& call, int64_t rank, const ActivationList& activation
 
     SvdfBackward<T> io;
     const OptionalTensors& grads = call.checked_grads(2);
-    io.d_output = typed<const T>(call.output_gradient(grads[0], svdf.units));
+    io.d_output = typed<const T>(call.sequence(grads[0], "the output's gradient", svdf.units));
     io.d_final = call.values<T>(grads[1], "the state's gradient", state_shape, kStateMeaning);
     if (call.backward->wants_input) io.d_input = sequence_result(svdf.input_size);
     if (call.backward->wants_weights) {

@@ -15,8 +15,8 @@ TESTS = Path(__file__).parent.parent
 CAPABILITIES = {"portable": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
-def rerun(marks, kernels, subject="*", **environment):
-    files = sorted(TESTS.glob(f"kernels/test_{subject}_kernels.py"))
+def rerun(marks, kernels, subject="*", also=(), **environment):
+    files = [*sorted(TESTS.glob(f"kernels/test_{subject}_kernels.py")), *also]
     command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", "-m", marks, *files]
     # glibc then fills fresh memory with huge numbers, which exposes reads of it.
     environment = {**os.environ, "MALLOC_PERTURB_": "128", **environment}
@@ -30,7 +30,8 @@ def test_narrower_instruction_set(name):
     names = list(CAPABILITIES)
     if names.index(name) >= names.index(library.INSTRUCTION_SET):
         pytest.skip(f"this process runs {library.INSTRUCTION_SET}")
-    rerun("kernels and not cuda", name, ATEN_CPU_CAPABILITY=CAPABILITIES[name])
+    also = [TESTS / f"recurrent/test_{each}.py" for each in ("gallery", "elementwise", "noise")]
+    rerun("kernels and not cuda", name, also=also, ATEN_CPU_CAPABILITY=CAPABILITIES[name])
 
 
 @pytest.mark.skipif(not library.dot_products(), reason="this process has none")

@@ -65,10 +65,11 @@ def resolved(value: Any) -> Any:
 
 def _on_one_device(names: list[str], fake: Callable[..., Any]) -> Callable[..., Any]:
     """One meta argument sends a call to `fake`, whose results would pass for real ones."""
-    data = "input" if "input" in names else names[0]
+    data = next((name for name in names if name in ("input", "inputs")), names[0])
 
     def checked(*args: Any) -> Any:
-        device = args[names.index(data)].device
+        first = args[names.index(data)]
+        device = (first[0] if data == "inputs" else first).device
         for name, value in zip(names, args, strict=False):  # trailing defaults are left off
             for tensor in value if isinstance(value, (list, tuple)) else [value]:
                 if not isinstance(tensor, Tensor) or tensor.device == device:

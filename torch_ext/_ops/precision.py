@@ -10,7 +10,7 @@ from torch_ext._compat import constant_when_compiled
 AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # The ops' `operands`.
 OWN, TF32, BFLOAT16, FLOAT16 = range(4)
-_HALF_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+HALF_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
 
 def autocast(input: Tensor, weights: Any, states: Any) -> tuple[Tensor, Any, Any, int]:
@@ -20,10 +20,10 @@ def autocast(input: Tensor, weights: Any, states: Any) -> tuple[Tensor, Any, Any
         return input, weights, states, OWN
 
     def widen(tensor: Any) -> Any:
-        return tensor.float() if tensor is not None and tensor.dtype in _HALF_TYPES else tensor
+        return tensor.float() if tensor is not None and tensor.dtype in HALF_TYPES else tensor
 
     input, dtype = widen(input), torch.get_autocast_dtype(device)
-    operands = _HALF_TYPES.get(dtype, OWN) if input.dtype == torch.float32 else OWN
+    operands = HALF_TYPES.get(dtype, OWN) if input.dtype == torch.float32 else OWN
     return input, [widen(w) for w in weights], [widen(s) for s in states], operands
 
 

@@ -28,17 +28,17 @@ def live_steps(steps: int, lengths: Tensor) -> Tensor:
 
 def run_padded(operator: Operator, call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
     """The op's results, from a `run` that knows only zero-padded [T, B, ...] with lengths."""
-    wide, groups = widened(call), _groups(call)
+    wide, groups = widened(call), groups_of(call)
     parts = zip(*(run(group.call(operator, wide)) for group in groups), strict=True)
     state_dim = operator.per_sequence["states"]
     results = [
-        _join_states(groups, own, state_dim) if operator.is_state(i) else _unpad(groups, own, call)
+        join_states(groups, own, state_dim) if operator.is_state(i) else unpad(groups, own, call)
         for i, own in enumerate(parts)
     ]
     return [result.to(call.input.dtype) for result in results]
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """Sequences that are padded together. A dense batch that stays whole has no members or rows."""
 
     lengths: Tensor
@@ -68,7 +68,7 @@ class _Group(NamedTuple):
         return torch.where(self.live[..., None], tensor, 0)
 
 
-def _groups(call: Call) -> list[_Group]:
+def groups_of(call: Call) -> list[Group]:
     """Step t of sequence b lies in row starts[b] + shifts[t]."""
     lengths, device = call.lengths, call.input.device
 
@@ -86,7 +86,7 @@ def _groups(call: Call) -> list[_Group]:
         if lengths is None or not is_readable(lengths):
             lengths = torch.full((batch,), steps) if lengths is None else lengths
             lengths = lengths.to(device, torch.int64)
-            return [_Group(lengths, live_steps(steps, lengths))]
+            return [Group(lengths, live_steps(steps, lengths))]
         starts = arange(batch) * (steps if call.batch_first else 1)
         shifts = arange(steps) * (1 if call.batch_first else batch)
 
@@ -95,14 +95,14 @@ def _groups(call: Call) -> list[_Group]:
         if call.offsets is not None:
             shifts = arange(_size(lengths.max(), least=2))  # torch would guard on sizes 0 and 1
         live = live_steps(shifts.shape[0], lengths)
-        return [_Group(lengths, live, arange(starts.shape[0]), starts + shifts[:, None])]
+        return [Group(lengths, live, arange(starts.shape[0]), starts + shifts[:, None])]
     sizes = [int(length) for length in lengths.cpu()]  # torch.func's wrappers have no `tolist`
     lengths, groups = lengths.to(device, torch.int64), []
     for indices in _similar(sizes):
         steps = max((sizes[index] for index in indices), default=0)
         members = torch.tensor(indices, dtype=torch.int64, device=device)
         own, rows = lengths[members], starts[members] + shifts[:steps, None]
-        groups.append(_Group(own, live_steps(steps, own), members, rows))
+        groups.append(Group(own, live_steps(steps, own), members, rows))
     return groups
 
 
@@ -126,7 +126,7 @@ def _similar(lengths: Sequence[int]) -> list[list[int]]:
     return groups
 
 
-def _unpad(groups: Sequence[_Group], parts: Sequence[Tensor], call: Call) -> Tensor:
+def unpad(groups: Sequence[Group], parts: Sequence[Tensor], call: Call) -> Tensor:
     if groups[0].rows is None:
         padded = torch.where(groups[0].live[..., None], parts[0], 0)
         return padded.transpose(0, 1) if call.batch_first else padded
@@ -137,7 +137,7 @@ def _unpad(groups: Sequence[_Group], parts: Sequence[Tensor], call: Call) -> Ten
     return values.new_zeros(count + 1, width).index_add(0, rows, values)[:-1].view(*leading, width)
 
 
-def _join_states(groups: Sequence[_Group], parts: Sequence[Tensor], dim: int) -> Tensor:
+def join_states(groups: Sequence[Group], parts: Sequence[Tensor], dim: int) -> Tensor:
     if groups[0].members is None:
         return parts[0]
     order = torch.cat([group.members for group in groups]).argsort()

@@ -1,0 +1,159 @@
+// What all threads of a step program's call share: the values that are the same for every row, and
+// the products' matrices, packed.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/operand.h"
+#include "cpu/program/kernels.h"
+#include "cpu/scratch.h"
+#include "cpu/threads.h"
+#include "program/program.h"
+
+namespace torch_ext::cpu {
+
+// Memory for some of a plan's buffers. rows(buffer) says how many rows each gets, or zero.
+template <class T>
+class Room {
+ public:
+  template <class RowCount>
+  Room(const program::Plan& plan, std::vector<Rows<T>>& places, const RowCount& rows) {
+    const auto size = [&](const program::Buffer& buffer) {
+      return round_up(rows(buffer) * buffer.width, kLine<T>);
+    };
+    for (const program::Buffer& buffer : plan.buffers) size_ += size(buffer);
+    memory_ = Scratch<T>(size_);
+    T* next = memory_.data();
+    for (size_t index = 0; index < places.size(); ++index) {
+      if (rows(plan.buffers[index]) == 0) continue;
+      places[index].data = next;
+      next += size(plan.buffers[index]);
+    }
+  }
+
+  void clear() const { zero(memory_.data(), {0, size_}); }
+
+ private:
+  int64_t size_ = 0;
+  Scratch<T> memory_;
+};
+
+template <class T>
+Rows<T> place_of(const std::vector<Rows<T>>& places, const program::Access& access) {
+  Rows<T> rows = access.buffer < 0 ? Rows<T>{} : places[access.buffer];
+  rows.data += access.offset;
+  return rows;
+}
+
+template <class T>
+Bound<T> bound_to(const std::vector<Rows<T>>& places, const program::Instruction& instruction) {
+  Bound<T> bound;
+  bound.instruction = &instruction;
+  bound.result = place_of(places, instruction.result);
+  for (int k = 0; k < 3; ++k) bound.operands[k] = place_of(places, instruction.operands[k]);
+  choose_kernel(bound);
+  return bound;
+}
+
+template <class T>
+class UniformValues {
+  using Area = program::Area;
+
+ public:
+  UniformValues(const program::Call<T>& call, const program::Plan& plan)
+      : plan(plan),
+        places(plan.buffers.size()),
+        numbers_(call.graph().numbers.begin(), call.graph().numbers.end()),
+        room_(plan, places,
+              [](const program::Buffer& buffer) { return buffer.area == Area::kUniform; }) {
+    for (size_t index = 0; index < places.size(); ++index) {
+      const auto [area, slot, width] = plan.buffers[index];
+      T*& data = places[index].data;
+      if (area == Area::kStatic) data = const_cast<T*>(call.statics[slot]);
+      if (area == Area::kNumbers) data = numbers_.data() + slot;
+      if (area == Area::kStaticGradient) data = call.d_statics[slot];
+    }
+    run(program::kOnce);
+    pack_matrices(call.precision);
+  }
+
+  const program::Plan& plan;
+  std::vector<Rows<T>> places;       // by buffer; those of other areas are left empty
+  std::vector<Operand<T>> matrices;  // by instruction
+
+  void run(program::Phase phase) const {
+    const FlushDenormals flush;
+    for (const program::Segment& segment : plan.segments[phase]) {
+      for (int index = segment.begin; index < segment.end; ++index) {
+        const Bound<T> bound = bound_to(places, plan.code[index]);
+        bound.run(bound, {{}, 1});
+      }
+    }
+  }
+
+ private:
+  // A matrix that several products use, as in a step's inner loop, is packed once.
+  void pack_matrices(Precision precision) {
+    std::vector<int> distinct;
+    std::vector<Scratch<T>> copies;
+    matrices.resize(plan.code.size());
+    int64_t size = 0;
+    for (size_t index = 0; index < plan.code.size(); ++index) {
+      const program::Instruction& code = plan.code[index];
+      if (code.op != program::Op::kProduct) continue;
+      const auto twin = std::find_if(distinct.begin(), distinct.end(), [&](int other) {
+        return same_matrix(plan.code[other], code);
+      });
+      if (twin != distinct.end()) {
+        matrices[index] = matrices[*twin];
+        continue;
+      }
+      const T* matrix = place_of(places, code.operands[1]).data;
+      const int64_t depth = code.loops.depth, columns = code.loops.inner;
+      const int64_t along = code.operands[1].strides[1], across = code.operands[1].strides[2];
+      if (across != 1 && (along != 1 || across != depth)) {
+        T* copy = copies.emplace_back(columns * depth).data();
+        for (int64_t column = 0; column < columns; ++column) {
+          const T* from = matrix + column * across;
+          if (along == 1) copy_or_zero(copy + column * depth, from, {0, depth});
+          for (int64_t d = 0; along != 1 && d < depth; ++d)
+            copy[column * depth + d] = from[d * along];
+        }
+        matrix = copy;
+      }
+      Operand<T>& operand = matrices[index] = {precision, matrix, 0, Columns(columns), depth};
+      operand.give_room(packed_.emplace_back(operand.packed_size()).data());
+      size += operand.packed_size();
+      distinct.push_back(index);
+    }
+    const int threads = threads_for(size * sizeof(T), kByteGrain);
+    parallel(distinct.empty() ? 0 : threads, [&](int64_t part) {
+      for (const int index : distinct) {
+        const program::Access& access = plan.code[index].operands[1];
+        const Operand<T>& operand = matrices[index];
+        const Range strips = split(operand.count(), part, threads);
+        const T* matrix = place_of(places, access).data;
+        if (access.strides[2] == 1) {
+          operand.pack_rows(strips, [&](int64_t d) { return matrix + d * access.strides[1]; });
+        } else {
+          operand.pack(strips);
+        }
+      }
+    });
+  }
+
+  static bool same_matrix(const program::Instruction& a, const program::Instruction& b) {
+    const auto key = [](const program::Instruction& code) {
+      const program::Access& at = code.operands[1];
+      return std::tie(at.buffer, at.offset, at.strides[1], at.strides[2], code.loops.depth,
+                      code.loops.inner);
+    };
+    return key(a) == key(b);
+  }
+
+  std::vector<T> numbers_;
+  Room<T> room_;
+  std::vector<Scratch<T>> packed_;
+};
+
+}  // namespace torch_ext::cpu

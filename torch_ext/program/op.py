@@ -1,0 +1,123 @@
+"""The `recurrent` op's rules, and the way that a call takes to its kernel."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext import _compat
+from torch_ext._library import RULES
+from torch_ext._ops.autograd import is_differentiated, refuse_forward_mode
+from torch_ext._ops.common import native_op, runner
+from torch_ext._ops.vmap import any_legacy_batched, legacy_map
+from torch_ext.program import reference
+from torch_ext.program.call import Call
+from torch_ext.program.native import describe
+
+_GRADIENTS = ("d_input", "d_state", "d_constant", "d_static", "d_state")  # the last: of restarts
+
+
+@functools.lru_cache(maxsize=64)
+def _gradient_slots(program: str) -> list[list[int]]:
+    return [describe(program).graph.slots(name) for name in _GRADIENTS]
+
+
+def _differentiated(call: Call) -> list[int]:
+    """The places among the call's tensors of those whose gradients the backward op gives."""
+    groups = call[1:6]
+    starts = itertools.accumulate(map(len, groups), initial=0)
+    triples = zip(groups, starts, _gradient_slots(call.program), strict=False)
+    return [start + i for own, start, slots in triples for i in slots if own[i] is not None]
+
+
+def _fake_results(*args: Any) -> list[Tensor]:
+    call = Call(*args)
+    input, widths = call.inputs[0], describe(call.program).graph.widths("output")
+    outputs = [input.new_empty((*input.shape[:-1], width)) for width in widths]
+    return outputs + [state.new_empty(state.shape) for state in call.states]
+
+
+def _fake_forward(*args: Any) -> list[Tensor]:
+    call = Call(*args)
+    input = call.inputs[0]
+    size = describe(call.program).record_size(math.prod(input.shape[:-1]))
+    return [
+        *_fake_results(*args),
+        input.new_empty(size, dtype=torch.promote_types(input.dtype, torch.float32)),
+    ]
+
+
+def _fake_backward(grads: Any, saved: Tensor, *args: Any) -> list[Tensor]:
+    tensors = (call := Call(*args)).tensors()
+    return [tensors[place].new_empty(tensors[place].shape) for place in _differentiated(call)]
+
+
+def _flops(backward: bool, *args: Any) -> int:
+    call = Call(*args)
+    nodes = describe(call.program).graph.nodes
+    products = (n for n in nodes if n.op in ("product", "dot_total") and n.backward == backward)
+    return 2 * math.prod(call.inputs[0].shape[:-1]) * sum(math.prod(n.loops) for n in products)
+
+
+PUBLIC = native_op("recurrent", _fake_results, functools.partial(_flops, False))
+_PRIVATE = (
+    native_op("_recurrent_inference", _fake_results, functools.partial(_flops, False)),
+    native_op("_recurrent_forward", _fake_forward, functools.partial(_flops, False)),
+    native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: _flops(True, *args)),
+)
+_infer, _forward, _backward = map(runner, _PRIVATE)
+
+
+def run(call: Call) -> Sequence[Tensor]:
+    """The outputs, and then the final states."""
+    if torch.compiler.is_compiling():
+        return PUBLIC(*call)
+    tensors = call.tensors()
+    if is_differentiated(*tensors):
+        return _Recorded.apply(call, *tensors)
+    return _infer(*call)
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        *results, saved = _forward(*call)
+        ctx.blank, ctx.places = call.with_tensors([None] * len(tensors)), _differentiated(call)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(saved, *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, *tensors = ctx.saved_tensors
+        call = ctx.blank.with_tensors(tensors)
+        gradients: Sequence[Tensor | None]
+        if torch.is_grad_enabled():
+            gradients = reference.gradients(call, ctx.places, grads)
+        elif any_legacy_batched(grads):
+            gradients = legacy_map(lambda *own: _backward(own, saved, *call), grads)
+        else:
+            gradients = _backward(grads, saved, *call)
+        results: list[Tensor | None] = [None] * (1 + len(tensors))
+        for place, gradient in zip(ctx.places, gradients, strict=True):
+            results[1 + place] = gradient
+        return tuple(results)
+
+    jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
+
+
+def _autograd_kernel(keys: Any, *args: Any) -> Sequence[Tensor]:
+    tensors = (call := Call(*args)).tensors()
+    if is_differentiated(*tensors):
+        return list(_Recorded.apply(call, *tensors))
+    return _compat.call_below_autograd(PUBLIC, keys, *args)
+
+
+RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
+RULES.impl(PUBLIC, lambda *args: reference.recurrent(*args), "FuncTorchDynamicLayerFrontMode")
+for _op in _PRIVATE:
+    RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,219 @@
+"""Calls a cell once on a small batch, and keeps a tape of its step and a script of its calls."""
+
+import weakref
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from torch_ext import _compat
+from torch_ext.program import refusals, trees
+from torch_ext.program.batch_size import BatchSizes
+from torch_ext.program.functions import READERS, REWRITES
+from torch_ext.program.gradients import record_backward
+from torch_ext.program.refusals import READS_VALUE, Refusal
+from torch_ext.program.results import Results, read_results
+from torch_ext.program.script import RUN, Call, Script, Static, traits
+from torch_ext.program.tape import Tape, map_tensors, tensors_in
+
+Leaf = tuple[tuple[int, ...], torch.dtype, bool]  # a sequence's shape, dtype and requires_grad
+
+
+class Signature(NamedTuple):
+    """What a step may see of a call."""
+
+    input_form: trees.Form
+    state_form: trees.Form
+    inputs: tuple[Leaf, ...]
+    states: tuple[Leaf, ...]
+    device: torch.device
+    grad_enabled: bool
+    autocast: bool
+    training: bool
+
+
+_SIZES = (Tensor.size, Tensor.shape.__get__)  # type: ignore[attr-defined]
+_HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+
+
+class Recording(TorchFunctionMode):
+    results: Results
+
+    def __init__(self, cell: torch.nn.Module, signature: Signature, batch: int) -> None:
+        self.tape = Tape(batch, signature.autocast)
+        self.signature, self.batch_sizes = signature, BatchSizes(batch)
+        self.has_custom_gradient = self._has_aliases = False
+        self.read: dict[int, Tensor] = {}  # the statics that any call took, by their ids
+        self.sizes: set[int] = set()
+        self.lines_in_torch: set[refusals.Source] = set()  # those that compute statics
+        self.values: list[tuple[weakref.ref[Tensor], refusals.Source | None]] = []
+        self._calls: list[Call] = []
+        self._tokens: dict[int | None, Tensor] = {}  # by the value's index
+        device = signature.device
+        self._devices: dict[Any, Any] = {
+            getattr(Tensor, name).__get__: value
+            for name, value in (
+                ("device", device),
+                ("is_cuda", device.type == "cuda"),
+                ("is_cpu", device.type == "cpu"),
+            )
+        }
+        with ExitStack() as stack:
+            for context in (
+                _compat.outside_tracing,
+                lambda: torch.inference_mode(False),
+                lambda: torch.set_grad_enabled(signature.grad_enabled),
+                lambda: saved_tensors_hooks(self._pack, self._unpack),
+                lambda: self.tape,
+            ):
+                stack.enter_context(context())
+            self._run(cell)
+        self.sizes |= {
+            size for entry in self.tape.entries for each in entry.results for size in each.shape
+        }
+
+    def _run(self, cell: torch.nn.Module) -> None:
+        tape, signature = self.tape, self.signature
+        leaves = []
+        for name, own in (("input", signature.inputs), ("state", signature.states)):
+            for slot, (shape, dtype, requires_grad) in enumerate(own):
+                leaf = tape.add_source(name, slot, (tape.batch, *shape), dtype)
+                carries = name == "state" and signature.grad_enabled and dtype.is_floating_point
+                leaves.append(leaf.requires_grad_(requires_grad or carries))
+        given = [leaf.clone() for leaf in leaves]  # a step may change these in place
+        self._arguments = [self._token(each) for each in given]
+        items = iter(given)
+        inputs, state = (trees.unflatten(form, items) for form in signature[:2])
+        with self:
+            result = cell(inputs, state)
+        self._result = self._expected(result)
+        self._forward_statics, tape.source = len(tape.statics), None
+        count = len(signature.inputs)
+        self.results = read_results(tape, result, signature.state_form, given[count:])
+        wanted = [leaf[2] for leaf in (*signature.inputs, *signature.states)]
+        if signature.grad_enabled:
+            with torch.autocast("cpu", enabled=False):
+                self.has_custom_gradient |= record_backward(
+                    tape, self.results, leaves, wanted, self.read
+                )
+        self.results.forget_tensors()
+        self.has_custom_gradient &= signature.grad_enabled
+
+    def script(self, writes: Any) -> Script:
+        statics = self.tape.statics
+        return Script(
+            (self.signature.input_form, self.signature.state_form),
+            self._arguments,
+            self._calls,
+            self._result,
+            list({id(token): token for token in self._tokens.values()}.values()),
+            [traits(each) for each in statics],
+            dict(list(enumerate(statics))[self._forward_statics :]),
+            self._has_aliases,
+            writes,
+        )
+
+    # These two keep the caller's hooks, such as checkpointing's, from seeing a recording.
+    def _pack(self, tensor: Tensor) -> Any:
+        with _compat.no_torch_function(), self.tape.paused():
+            is_result = tensor.grad_fn is not None and self.tape.index_of(tensor) is not None
+            kept = tensor.detach() if is_result else tensor  # a result would keep itself alive
+            vars(kept).update(vars(tensor))
+            return kept, _compat.version(tensor)
+
+    def _unpack(self, packed: Any) -> Tensor:
+        tensor, version = packed
+        if _compat.version(tensor) != version:
+            raise Refusal(
+                "changes a tensor in place that its backward needs",
+                "Make a new tensor instead",
+                self.tape.backward_source(),
+            )
+        return tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tape, kwargs = self.tape, kwargs or {}
+        if tape.busy:
+            return func(*args, **kwargs)
+        given = list(tensors_in((args, kwargs)))
+        statics = [each for each in given if tape.index_of(each) is None]
+        if any(torch.nn.parameter.is_lazy(each) for each in statics):
+            raise Refusal("has a parameter that is not initialised", "Call the cell once first")
+        self.read.update({id(each): each for each in statics})
+        self.sizes.update(size for each in statics for size in each.shape)
+        grad_enabled = torch.is_grad_enabled()
+        if len(statics) == len(given):
+            tape.drew_static_noise = False
+            result = func(*args, **kwargs)
+            if not any(map(tape.has_batch_dim, tensors_in(result))):
+                if tape.drew_static_noise:
+                    raise Refusal(
+                        "draws noise that all sequences would share",
+                        "Give the noise a batch dim, or draw it once before calling the layer",
+                    )
+                if list(tensors_in(result)):
+                    self.lines_in_torch.update(filter(None, [refusals.running_source()]))
+                expected = self._expected((args, kwargs), takes_operands=False)
+                self._calls.append(Call(func, expected[0], expected[1], grad_enabled, RUN))
+                return result
+        tape.begin_call()
+        expected = self._expected((args, kwargs))
+        result = self._run_on_rows(func, args, kwargs)
+        tokens = map_tensors(self._token, result)
+        self._calls.append(Call(func, expected[0], expected[1], grad_enabled, tokens))
+        return result
+
+    def _run_on_rows(self, func: Any, args: Any, kwargs: Any) -> Any:
+        tape = self.tape
+        if func in READERS:
+            raise Refusal(*READS_VALUE)
+        if func in self._devices:
+            return self._devices[func]
+        self.has_custom_gradient |= func in _HOOKS
+        args, kwargs = map_tensors(self._on_tape, (args, kwargs))
+        tape.in_rows = True
+        try:
+            with torch.autocast("cpu", enabled=False):
+                result = REWRITES.get(func, func)(*args, **kwargs)
+        finally:
+            tape.in_rows = False
+        if func in _SIZES:
+            return (
+                self.batch_sizes.watched(result)
+                if isinstance(result, int)
+                else torch.Size(map(self.batch_sizes.watched, result))
+            )
+        return result
+
+    def _on_tape(self, tensor: Tensor) -> Tensor:
+        return tensor if self.tape.index_of(tensor) is not None else self.tape.stand_in(tensor)
+
+    def _token(self, tensor: Tensor) -> Tensor:
+        """A tensor keeps its token when it is changed in place."""
+        if "_step_token" not in vars(tensor):
+            with self.tape.paused():
+                vars(tensor)["_step_token"] = torch.empty(1, device="cpu")
+            self.values.append((weakref.ref(tensor), self.tape.source))
+        self._tokens[self.tape.index_of(tensor)] = vars(tensor)["_step_token"]
+        return vars(tensor)["_step_token"]
+
+    def _expected(self, value: Any, takes_operands: bool = True) -> Any:
+        def expected(tensor: Tensor) -> Any:
+            if self.tape.index_of(tensor) is None:
+                if not (takes_operands and tensor.numel()):
+                    return Static(None)
+                self.tape.stand_in(tensor)
+                return Static(next(i for i, each in enumerate(self.tape.statics) if each is tensor))
+            if "_step_token" in vars(tensor):
+                return vars(tensor)["_step_token"]
+            # No call returned it, so autograd made it, as an alias of what a Function returned.
+            self._has_aliases = True
+            return self._tokens[self.tape.origin_of(tensor, self._tokens)]
+
+        return map_tensors(expected, value)
+
+
+refusals.BOUNDARIES.add(Recording._run.__code__)
