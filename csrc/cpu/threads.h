@@ -83,6 +83,11 @@ class Team {
  public:
   explicit Team(int members) : members_(members), shares_(members > 1 ? members : 0) {}
 
+  // For new members, once the earlier ones have all returned.
+  void rewind() {
+    for (Share& share : shares_) share.claimed = share.finished = 0;
+  }
+
   class Member {
    public:
     Member(Team& team, int index) : team_(team), index_(index) {}

@@ -1,6 +1,7 @@
 // A checked step program with its plans, and one call of it as the ops hand it to a backend.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -61,6 +62,9 @@ struct Call {
   std::vector<const T*> constants, statics, restarts;
   T* record;
 
+  // With a packed precision, each product's matrix as in core/packed.h, by node.
+  std::vector<const void*> matrices;
+
   // The initial and final states, or in backward the gradients of the final and the initial ones.
   std::vector<const T*> carried_in;
   std::vector<T*> carried_out;
@@ -86,5 +90,10 @@ namespace torch_ext::backend {
 // Writes every element of every result, padding included.
 template <class T>
 void run_program(const program::Call<T>& call);
+
+// For a stream, on the CPU. Each call of the result runs `call` as it is then, and updates the
+// states where they lie. Only the steps, the lengths, the seed, the inputs and the results may
+// vary.
+std::function<void()> prepare_program(const program::Call<float>& call);
 
 }  // namespace torch_ext::backend

@@ -52,34 +52,90 @@ void clear_results(const program::Call<T>& call, int64_t live_rows) {
   }
 }
 
+// A call, divided among threads and with its instructions bound.
+template <class T>
+class BoundCall {
+ public:
+  // If the states are updated `in_place`, a sequence without steps needs no work.
+  BoundCall(const program::Call<T>& call, const UniformValues<T>& uniform, bool in_place)
+      : call_(call),
+        schedule_(call.batch),
+        division_(divide_program(uniform.plan, schedule_, operand_format<T>(call.precision),
+                                 call.backward() ? recorded_slices(call) : 0)) {
+    const std::vector<int64_t> bounds = schedule_.slice_bounds(division_.slices);
+    int64_t end = schedule_.sequences();
+    while (in_place && end > 0 && schedule_.length(end - 1) == 0) --end;
+    for (int64_t index = 0, row = 0; index < division_.slices; row += slices[index++].rows()) {
+      const Range ranks{lesser(bounds[index], end), lesser(bounds[index + 1], end)};
+      slices.emplace_back(call, schedule_, uniform, division_, ranks, row);
+    }
+  }
+
+  std::deque<ProgramSlice<T>> slices;
+
+  void run() {
+    if (call_.pass == program::Pass::kForward) call_.record[0] = division_.slices;
+    clear_results(call_, schedule_.live_rows());
+    for (ProgramSlice<T>& slice : slices) slice.rewind();
+    const int members = division_.members;
+    parallel(division_.slices * members,
+             [&](int64_t task) { slices[task / members].run(task % members); });
+    for (const ProgramSlice<T>& slice : slices) {
+      TE_CHECK(slice.failure() < 0, program::kFailures[slice.failure()]);
+    }
+  }
+
+ private:
+  const program::Call<T>& call_;
+  const Schedule schedule_;
+  const ProgramDivision division_;
+};
+
+template <class T>
+const program::Plan& plan_for(const program::Call<T>& call) {
+  return call.plan(is_worth_hoisting(call.graph(), call.batch.size));
+}
+
+// Every frame has the same division, so it is bound once. Chunks differ.
+class PreparedProgram {
+ public:
+  explicit PreparedProgram(const program::Call<float>& call)
+      : call_(call), uniform_(call, plan_for(call)) {}
+
+  void run() {
+    if (call_.batch.steps != 1 || !call_.batch.full()) {
+      return BoundCall<float>(call_, uniform_, true).run();
+    }
+    if (const int threads = runtime::thread_count(); !frame_ || threads != threads_) {
+      frame_.emplace(call_, uniform_, true);
+      threads_ = threads;
+    }
+    frame_->run();
+  }
+
+ private:
+  const program::Call<float>& call_;
+  const UniformValues<float> uniform_;
+  std::optional<BoundCall<float>> frame_;
+  int threads_ = 0;
+};
+
 }  // namespace
 }  // namespace cpu
 
 template <class T>
 void backend::run_program(const program::Call<T>& call) {
   using namespace cpu;
-  const Schedule schedule(call.batch);
-  const program::Plan& plan = call.plan(is_worth_hoisting(call.graph(), call.batch.size));
-  const ProgramDivision division = divide_program(plan, schedule, operand_format<T>(call.precision),
-                                                  call.backward() ? recorded_slices(call) : 0);
-  if (call.pass == program::Pass::kForward) call.record[0] = division.slices;
-  clear_results(call, schedule.live_rows());
-
-  const UniformValues<T> uniform(call, plan);
-  const std::vector<int64_t> bounds = schedule.slice_bounds(division.slices);
-  std::deque<ProgramSlice<T>> slices;
-  for (int64_t index = 0, row = 0; index < division.slices; row += slices[index++].rows()) {
-    slices.emplace_back(call, schedule, uniform, division, Range{bounds[index], bounds[index + 1]},
-                        row);
-  }
-  parallel(division.slices * division.members,
-           [&](int64_t task) { slices[task / division.members].run(task % division.members); });
-  for (const ProgramSlice<T>& slice : slices) {
-    TE_CHECK(slice.failure() < 0, program::kFailures[slice.failure()]);
-  }
+  const UniformValues<T> uniform(call, plan_for(call));
+  BoundCall<T> bound(call, uniform, false);
+  bound.run();
   if (!call.backward()) return;
-  add_up_totals(uniform, slices);
+  add_up_totals(uniform, bound.slices);
   uniform.run(program::kFinally);
+}
+
+std::function<void()> backend::prepare_program(const program::Call<float>& call) {
+  return [prepared = std::make_shared<cpu::PreparedProgram>(call)] { prepared->run(); };
 }
 
 template void backend::run_program(const program::Call<float>&);

@@ -48,6 +48,12 @@ class ProgramSlice {
     }
   }
 
+  // Before another run.
+  void rewind() {
+    team_.rewind();
+    failure_.store(-1, std::memory_order_relaxed);
+  }
+
   void run(int index) {
     Team::Member member(team_, index);
     member.phase([&](int share) { begin(share); });

@@ -74,7 +74,8 @@ class UniformValues {
       if (area == Area::kStaticGradient) data = call.d_statics[slot];
     }
     run(program::kOnce);
-    pack_matrices(call.precision);
+    matrices.resize(plan.code.size());
+    call.precision.packed ? take_matrices(call) : pack_matrices(call.precision);
   }
 
   const program::Plan& plan;
@@ -92,11 +93,19 @@ class UniformValues {
   }
 
  private:
+  void take_matrices(const program::Call<T>& call) {
+    for (size_t index = 0; index < plan.code.size(); ++index) {
+      const program::Instruction& code = plan.code[index];
+      if (code.op != program::Op::kProduct) continue;
+      matrices[index] = {call.precision, call.matrices[code.node], 0, Columns(code.loops.inner),
+                         code.loops.depth};
+    }
+  }
+
   // A matrix that several products use, as in a step's inner loop, is packed once.
   void pack_matrices(Precision precision) {
     std::vector<int> distinct;
     std::vector<Scratch<T>> copies;
-    matrices.resize(plan.code.size());
     int64_t size = 0;
     for (size_t index = 0; index < plan.code.size(); ++index) {
       const program::Instruction& code = plan.code[index];

@@ -3,7 +3,7 @@
 //
 // Forward gives the outputs and the final states. Backward gives the gradients that the program has
 // of the inputs, the states, the constants, the statics and the restarts that are given.
-#include "program/program.h"
+#include "ops/program.h"
 
 #include "ops/registry.h"
 #include "ops/sequence_call.h"
@@ -13,15 +13,6 @@ namespace {
 
 using program::Pass;
 using program::Port;
-
-struct ProgramArguments {
-  const std::string& program;
-  const Tensors &inputs, &states, &constants, &statics;
-  const OptionalTensors& restarts;
-  const OptionalTensor &seed, &lengths, &offsets, &batch_sizes, &reset;
-  bool batch_first, reverse;
-  int64_t operands, longest;
-};
 
 template <class T>
 class ProgramCall {
@@ -58,10 +49,10 @@ class ProgramCall {
     }
   }
 
-  void run() {
+  program::Call<T>& prepare() {
     call_.backward() ? prepare_backward() : prepare_forward();
     call_.record = tensors_.saved<T>({call_.program->record.elements(call_.batch.rows)});
-    backend::run_program(call_);
+    return call_;
   }
 
  private:
@@ -137,7 +128,8 @@ class ProgramCall {
   program::Call<T> call_;
 };
 
-Tensors run_program(const ProgramArguments& arguments, Pass pass, const BackwardArguments* extra) {
+Tensors run_program(const ProgramArguments& arguments, Pass pass, const BackwardArguments* extra,
+                    const RunInFloat32& instead = {}) {
   const std::shared_ptr<const program::Program> program = program::Program::of(arguments.program);
   const program::Graph& graph = program->graph;
   const auto check_count = [](const char* name, size_t given, const std::vector<Port>& ports) {
@@ -160,9 +152,14 @@ Tensors run_program(const ProgramArguments& arguments, Pass pass, const Backward
                                 arguments.reset,
                                 arguments.batch_first};
   SequenceCall tensors(batch, pass == Pass::kForward, extra);
-  dispatch_arithmetic(tensors.arithmetic(), [&](auto zero) {
-    ProgramCall<decltype(zero)>(arguments, *program, pass, tensors).run();
-  });
+  if (instead) {
+    instead(ProgramCall<float>(arguments, *program, pass, tensors).prepare());
+  } else {
+    dispatch_arithmetic(tensors.arithmetic(), [&](auto zero) {
+      backend::run_program(
+          ProgramCall<decltype(zero)>(arguments, *program, pass, tensors).prepare());
+    });
+  }
   return tensors.take_results();
 }
 
@@ -201,6 +198,15 @@ const bool kProgramsDeclared =
                Maybe, Maybe, Maybe, bool, bool, int64_t, int64_t>::declare();
 
 }  // namespace
+
+Tensors with_program_call(const ProgramArguments& arguments, const RunInFloat32& run) {
+  for (const Tensor& input : arguments.inputs) {
+    TE_CHECK(dtype_of(input) == ScalarType::Float, "an input must be float32, got ",
+             describe(dtype_of(input)));
+  }
+  return run_program(arguments, Pass::kInference, nullptr, run);
+}
+
 }  // namespace torch_ext
 
 // For torch_ext/program/native.py. The first line has the record's sizes, and the next two each
