@@ -727,3 +727,24 @@ def _integer_product(r):
     depth, dtype = r.one(3, 9000), r.one("int8", r.dtype)
     left, right = abs(r.x([2, depth], wide=True)), r.x([depth, 4], dtype, wide=True) // 2
     return [left, right, r.maybe(r.x([])), r.maybe(r.x(r.one([], [4]), dtype))], {}
+
+
+@sampler("GRU LSTM RNN")
+def _recurrent(r):
+    gates, functions = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}[r.schema.name]
+    direction = r.one(None, "reverse", "bidirectional")
+    count, states = 1 + (direction == "bidirectional"), len(r.schema.outputs) - 1
+    weights = [r.x([count, gates * 4, size]) / 4 for size in (2, 4)]
+    optional = [r.x([count, gates * 8]), numpy.asarray(r.sizes(3, 0, 5), "int32")]
+    optional += [r.x([count, 3, 4]) for _ in range(states)] + [r.x([count, 12])] * (states - 1)
+    names = [r.one("Sigmoid", "Tanh") for _ in range(count * functions)]
+    coupled = r.flag()
+    return [r.x([5, 3, 2]), *weights, *map(r.maybe, optional)], {
+        "hidden_size": 4,
+        "direction": direction,
+        "activations": None if coupled else r.maybe(names),
+        "clip": r.maybe(0.8),
+        "input_forget": coupled,
+        "linear_before_reset": r.flag(),
+        "outputs": r.randint(1, 1 + states),
+    }

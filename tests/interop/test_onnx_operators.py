@@ -212,3 +212,11 @@ def test_what_is_not_implemented_is_refused_at_load(tmp_path, op_type, inputs, a
     nodes = [make_node(op_type, inputs.split(), ["y"], **attributes)]
     with pytest.raises(ValueError, match=message):
         loaded(tmp_path, nodes, {"x": torch.ones(1)}, {"yes": torch.tensor(True)})
+
+
+def test_class_weights_are_a_setting_and_older_state_dicts_load(tmp_path):
+    nodes = [make_node("SoftmaxCrossEntropyLoss", ["x", "labels", "classes"], ["y"])]
+    feeds = {"x": torch.randn(2, 3), "labels": torch.tensor([0, 2])}
+    model, _ = loaded(tmp_path, nodes, feeds, {"classes": torch.ones(3)})
+    model.load_state_dict({"weights.classes": torch.tensor([1.0, 2, 3])})
+    assert not model.weights and model.constants.classes.tolist() == [1, 2, 3]

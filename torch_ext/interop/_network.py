@@ -91,6 +91,13 @@ class Network(torch.nn.Module):
         super().__setstate__(state)
         self._set_main(self._main)  # 0.2.0's pickles do not say when values are spent.
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # 0.2.0 took some settings for weights.
+        for name, _ in self.constants.named_buffers(remove_duplicate=False):
+            if name not in self.weights and (old := f"{prefix}weights.{name}") in state:
+                state[f"{prefix}constants.{name}"] = state.pop(old)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _set_main(self, main: Body) -> None:
         self._main = _freeing(main, {*self._members, *self._variables}, {})[0]
 

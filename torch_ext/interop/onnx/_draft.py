@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_ext.interop._layers import check_shape
 from torch_ext.interop.onnx._constants import Shape
 from torch_ext.interop.onnx._file import number_of
+from torch_ext.interop.onnx._flow import MEASURES
 from torch_ext.interop.onnx._origins import Origin, are_private, origin, upstream
 from torch_ext.interop.onnx._protos import NUMBER_TYPES, label_of, to_torch
 from torch_ext.interop.onnx._stored import Stored
@@ -119,7 +120,8 @@ class Draft:
             self._check_equal(
                 each, *(self._flat(place, x)[place.positions] for x in (self._tensors, {}))
             )
-        if not are_private(file, [(x.node, x.position) for x in (*self._changed, *neighbours)]):
+        inputs = [(x.node, x.position) for x in (*self._changed, *neighbours)]
+        if not are_private(file, inputs, MEASURES):
             raise ValueError(
                 f"other nodes share the layers' weights, and would change with them: {_ADVICE}"
             )

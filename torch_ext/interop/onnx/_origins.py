@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from torch_ext.interop.onnx._constants import Shape
 from torch_ext.interop.onnx._file import File
-from torch_ext.interop.onnx._flow import MEASURES, ancestry
+from torch_ext.interop.onnx._flow import ancestry
 from torch_ext.interop.onnx._protos import MOVERS, attributes_of, kind
 from torch_ext.interop.onnx._stored import Stored
 
@@ -89,8 +89,11 @@ def _can_be_undone(stored: Stored, node: Any) -> bool:
     return bool(data_inputs(node)) and attributes_of(node).get("to", _FLOATS[0]) in _FLOATS
 
 
-def are_private(file: File, weights: list[tuple[Any, int]]) -> bool:
-    """Whether the tensors behind these inputs, each a node and a position, serve nothing else."""
+def are_private(file: File, weights: list[tuple[Any, int]], ignored: tuple[str, ...] = ()) -> bool:
+    """Whether the tensors behind these inputs, each a node and a position, serve nothing else.
+
+    Readers of the `ignored` kinds do not count.
+    """
     values = set(upstream(file, (node.input[position] for node, position in weights)))
     own = {(tuple(node.output), position) for node, position in weights}
     originals = {file.originals[name] for name in values if name in file.tensors}
@@ -98,7 +101,7 @@ def are_private(file: File, weights: list[tuple[Any, int]]) -> bool:
 
     def stays_inside(node: Any, position: int) -> bool:
         passes_on = position < len(data_inputs(node)) and values.issuperset(node.output)
-        return passes_on or kind(node) in MEASURES or (tuple(node.output), position) in own
+        return passes_on or kind(node) in ignored or (tuple(node.output), position) in own
 
     return not values & file.outputs and all(
         stays_inside(*reader) for value in values for reader in file.readers[value]
