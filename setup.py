@@ -5,6 +5,7 @@ and it refuses a CUDA toolkit that differs from torch's, which the stable ABI al
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -58,14 +59,20 @@ def wants_cuda() -> bool:
 
 
 def architecture_flags() -> list[str]:
-    from torch.utils.cpp_extension import _get_cuda_arch_flags
-
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+    names = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
+    if not names:
         # The PTX serves newer GPUs, but an older one needs code of its own.
         visible = set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-        older = [f"{major}.{minor}" for major, minor in sorted(visible) if major < 8]
-        os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join([*older, "8.0", "9.0+PTX"])
-    return list(_get_cuda_arch_flags())
+        names = [f"{major}.{minor}" for major, minor in sorted(visible) if major < 8]
+        names += ["8.0", "9.0+PTX"]
+    flags = []
+    for name in names:
+        if not re.fullmatch(r"\d+\.\d[af]?(\+PTX)?", name):
+            raise ValueError(f"TORCH_CUDA_ARCH_LIST must be like '8.0;9.0+PTX', got {name!r}")
+        number = name.removesuffix("+PTX").replace(".", "")
+        kinds = ["compute"] * name.endswith("+PTX") + ["sm"]
+        flags += [f"-gencode=arch=compute_{number},code={kind}_{number}" for kind in kinds]
+    return flags
 
 
 class BuildLibraries(build_ext):

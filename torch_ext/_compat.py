@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.jit import is_tracing
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -48,7 +49,6 @@ _is_wrapped = _private("torch._C._functorch:is_functorch_wrapped_tensor")
 _is_batched = _private("torch._C._functorch:is_batchedtensor")
 _unwrapped = _private("torch._C._functorch:get_unwrapped")
 _transforms = _private("torch._C._functorch:get_interpreter_stack")
-_is_jit_tracing = _private("torch._C:_is_tracing")
 _count_modes = _private("torch._C:_len_torch_dispatch_stack")
 _mode_at = _private("torch._C:_get_dispatch_stack_at")
 _has_key = _private("torch._C:_dispatch_tls_is_dispatch_key_included")
@@ -67,6 +67,11 @@ _GLOBAL_HOOKS = [
 ]
 unregister = _private("torch.library:Library._destroy")
 init_flat_weights = _private("torch.nn:RNNBase._init_flat_weights")
+# Dispatch keys. The first comes before torch.func unwraps the tensors, and the others mark a
+# tensor whose memory does not hold its values.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+LAZY_KEYS = ("Conjugate", "Negative", "ZeroTensor")
+_weights_have_changed = _private("torch.nn:RNNBase._weights_have_changed")
 CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 
 
@@ -80,9 +85,28 @@ def only_grad_and_vmap() -> bool:
 
 def is_recorded() -> bool:
     """Whether the ops that run now go into a graph, or run on fake tensors for one."""
-    if count := _count_modes():
-        return _is_jit_tracing() or any(_mode_at(i).is_infra_mode() for i in range(count))
-    return _is_jit_tracing()
+    count = _count_modes()
+    return is_tracing() or count > 0 and any(_mode_at(i).is_infra_mode() for i in range(count))
+
+
+def shorten_recurrent_forwards(shorten: bool) -> None:
+    """Half of the time in torch.nn's recurrent `forward` goes on attributes that only a
+    `__getattr__` finds: the weights, to see that none was replaced, and the op."""
+
+    def have_changed(layer: Any) -> bool:
+        own, hiding = layer._parameters, layer.__dict__
+        for ref, name in zip(layer._flat_weight_refs, layer._flat_weights_names):  # noqa: B905
+            if ref is None or name in hiding or own.get(name, own) is not ref():
+                return _weights_have_changed(layer)
+        return False
+
+    check: Any = have_changed if shorten else _weights_have_changed
+    torch.nn.RNNBase._weights_have_changed = check  # type: ignore[method-assign]
+    for stem in ("rnn_tanh", "rnn_relu", "gru", "lstm"):
+        for name in (stem, f"{stem}_cell"):
+            vars(torch._VF).pop(name, None)
+            if shorten:
+                setattr(torch._VF, name, getattr(torch._VF, name))
 
 
 def in_python_dispatcher() -> bool:
@@ -258,11 +282,6 @@ def hooks_besides_weights(module: torch.nn.Module) -> list[Any]:
     tables += (module._forward_pre_hooks, module._forward_hooks)  # type: ignore[assignment]
     known = (BasePruningMethod, WeightNorm, SpectralNorm)
     return [hook for table in tables for hook in table.values() if not isinstance(hook, known)]
-
-
-def children(module: torch.nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, it lists a shared module under each name, and can be written."""
-    return module._modules
 
 
 def uncompiled_attributes(module: torch.nn.Module) -> dict[str, Any]:

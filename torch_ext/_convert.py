@@ -119,7 +119,7 @@ def _to_theirs(module: Any, kind: type) -> Module | str:
 @functools.cache
 def _settings(ours: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The defaults of the settings that torch.nn's namesake keeps too, and of the others."""
-    known, defaults = vars(_THEIRS[ours](1, 1, device="meta")), ours._defaults()
+    known, defaults = vars(_THEIRS[ours](1, 1, device="meta")), ours._SETTINGS
     shared = {name: default for name, default in defaults.items() if name in known}
     return shared, {name: default for name, default in defaults.items() if name not in known}
 

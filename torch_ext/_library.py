@@ -59,6 +59,14 @@ def arguments_of(op_name: str) -> dict[str, Any]:
     return {each.name: each.default_value for each in schema.arguments}
 
 
+def constant(name: str) -> int:
+    """A code or a limit that csrc/ops/runtime.cpp lists."""
+    value = CPU_LIBRARY.torch_ext_constant(name.encode())
+    if value < 0:
+        raise ImportError(f"torch_ext's kernels are out of date, and lack {name!r}: {_BUILD_HELP}")
+    return value
+
+
 def dot_products() -> list[str]:
     """The narrow types for which the CPU kernels use instructions of the processor's."""
     bits = getattr(CPU_LIBRARY, "torch_ext_dot_products", int)()  # the CUDA stand-in has none

@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "core/recurrent.h"
+#include "ops/sequence_call.h"
 
 namespace torch_ext {
 
 // A dense batch without lengths.
-struct PreparedCall {
+struct StackCall {
   Batch batch;
   Steps<const float> input;
   Steps<float> output;
@@ -23,8 +24,11 @@ struct PreparedLayer {
   int64_t output_size = 0;
   int directions = 0;  // zero if the states have no such dim
   std::vector<int64_t> state_widths;
-  std::function<void(const PreparedCall&)> run;
+  std::function<void(const StackCall&)> run;
 };
+
+// Appends the layer that was prepared from these arguments to the stack of the caller's number.
+void add_to_stack(int64_t number, PreparedLayer layer, const SequenceArguments& arguments);
 
 template <class Byte, class Float>
 Steps<Byte> in_bytes(const Steps<Float>& steps) {
@@ -40,7 +44,7 @@ PreparedLayer prepare(const Recurrence<float>& blank, const Cell (&cells)[2], in
   const int slots = weight_count / blank.directions;
   PreparedLayer layer{blank.directions * blank.plan.states[0].width, blank.directions};
   for (const StatePart& part : blank.plan.states) layer.state_widths.push_back(part.width);
-  layer.run = [blank, cells, slots](const PreparedCall& call) {
+  layer.run = [blank, cells, slots](const StackCall& call) {
     Recurrence<float> recurrence = blank;
     recurrence.batch = call.batch;
     recurrence.input = in_bytes<const char>(call.input);

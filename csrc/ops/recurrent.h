@@ -1,4 +1,4 @@
-// Makes the ops of a cell: those of a sequence operator, and _NAME_step with _NAME_step_backward.
+// Makes a cell into a sequence operator.
 #pragma once
 
 #include "cells/step.h"
@@ -20,15 +20,7 @@ struct RecurrentOp<Cell, void (Cell<float>::*)(Setup&, Options...)> {
   }
 
   static bool declare() {
-    const std::string name = Cell<float>::kName;
-    const std::string step =
-        std::string("Tensor input, Tensor?[] weights, Tensor?[] states, ") + Cell<float>::kOptions +
-        ", int operands=0, Tensor? zoneout_mask=None, float[]? zoneout=None) -> Tensor[]";
-    register_op("_" + name + "_step", "(bool saves, " + step, TORCH_BOX(&step_forward));
-    register_op("_" + name + "_step_backward",
-                "(Tensor?[] grads, Tensor saved, bool wants_input, bool wants_weights, " + step,
-                TORCH_BOX(&step_backward));
-    return SequenceOp<run>::declare(name, options());
+    return SequenceOp<run, /*kTakesSteps=*/true>::declare(Cell<float>::kName, options());
   }
 
   static void run(SequenceCall& sequence, int64_t direction, Options... options, int64_t operands,
@@ -66,38 +58,6 @@ struct RecurrentOp<Cell, void (Cell<float>::*)(Setup&, Options...)> {
         backend::recurrent_forward(call.recurrence, cells, io);
       }
     });
-  }
-
- private:
-  // For a decoder's loop, where views of the tensors would cost more than a small step does.
-  static Tensors step(bool saves, const BackwardArguments* backward, const Tensor& input,
-                      const OptionalTensors& weights, const OptionalTensors& states,
-                      Options... options, int64_t operands, const OptionalTensor& zoneout_mask,
-                      const std::optional<std::vector<double>>& zoneout) {
-    const OptionalTensor none;
-    const SequenceArguments arguments{input, weights, states, none, none, none, none, false, true};
-    SequenceCall call(arguments, saves, backward);
-    run(call, 0, options..., operands, 0, none, 0, zoneout_mask, zoneout);
-    return call.take_results();
-  }
-
-  static Tensors step_forward(bool saves, const Tensor& input, const OptionalTensors& weights,
-                              const OptionalTensors& states, Options... options, int64_t operands,
-                              const OptionalTensor& zoneout_mask,
-                              const std::optional<std::vector<double>>& zoneout) {
-    return step(saves, nullptr, input, weights, states, options..., operands, zoneout_mask,
-                zoneout);
-  }
-
-  static Tensors step_backward(const OptionalTensors& grads, const Tensor& saved, bool wants_input,
-                               bool wants_weights, const Tensor& input,
-                               const OptionalTensors& weights, const OptionalTensors& states,
-                               Options... options, int64_t operands,
-                               const OptionalTensor& zoneout_mask,
-                               const std::optional<std::vector<double>>& zoneout) {
-    const BackwardArguments backward{grads, saved, wants_input, wants_weights};
-    return step(false, &backward, input, weights, states, options..., operands, zoneout_mask,
-                zoneout);
   }
 };
 

@@ -8,6 +8,8 @@ RecurrentCall<T>::RecurrentCall(SequenceCall& call, int64_t direction, int64_t o
     : call_(call), outline_(outline) {
   TE_CHECK(direction >= 0 && direction <= 2,
            "direction must be 0 (forward), 1 (backward) or 2 (bidirectional), got ", direction);
+  TE_CHECK(direction == 0 || !call.arguments.one_step, "one step must have direction 0, got ",
+           direction);
   recurrence.directions = direction == 2 ? 2 : 1;
   recurrence.starts_reversed = direction == 1;
   recurrence.batch = call.batch();

@@ -1,5 +1,8 @@
 #include "core/runtime.h"
 
+#include "cells/setup.h"
+#include "core/packed.h"
+#include "ops/constants.h"
 #include "ops/device.h"
 #include "ops/tensors.h"
 
@@ -58,3 +61,18 @@ std::function<void()> prepare_product(const Matrix& out, const Matrix& a, const 
 }
 
 }  // namespace torch_ext::runtime
+
+// For torch_ext/_library.py. An unknown name gives -1.
+extern "C" TE_EXPORTED int torch_ext_constant(const char* text) {
+  using namespace torch_ext;
+  const std::string_view name = text;
+  for (const FormatCode& code : kOperandCodes) {
+    if (name == code.name) return &code - kOperandCodes;
+  }
+  for (const FormatCode& code : kPackedCodes) {
+    if (name == code.name) return &code - kPackedCodes;
+  }
+  if (name == "max width") return kMaxWidth;
+  if (name == "max int8 depth") return kMaxInt8Depth;
+  return name == "rows in a pack" ? kPackedRows : -1;
+}

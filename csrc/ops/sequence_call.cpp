@@ -1,6 +1,7 @@
 #include "ops/sequence_call.h"
 
 #include "core/packed.h"
+#include "ops/constants.h"
 #include "ops/device.h"
 
 namespace torch_ext {
@@ -17,7 +18,8 @@ SequenceCall::SequenceCall(const SequenceArguments& arguments, bool saves,
   kept_.reserve(arguments.weights.size() + 8);
   results_.reserve(4);
   if (arguments.one_step) {
-    describe_step();
+    batch_.steps = 1;
+    batch_.size = batch_.rows = arguments.input.size(0);
   } else if (arguments.batch_sizes) {
     describe_packed();
   } else if (arguments.offsets) {
@@ -29,13 +31,6 @@ SequenceCall::SequenceCall(const SequenceArguments& arguments, bool saves,
   input_size_ = arguments.input.sizes().back();
   TE_CHECK(input_size_ <= kMaxWidth, "input may have at most ", kMaxWidth, " features, got ",
            input_size_);
-}
-
-void SequenceCall::describe_step() {
-  const Shape shape = arguments.input.sizes();
-  TE_CHECK(shape.size() == 2, "input must have shape [batch, features], got ", describe(shape));
-  batch_.steps = 1;
-  batch_.size = batch_.rows = shape[0];
 }
 
 void SequenceCall::describe_dense() {
@@ -127,28 +122,22 @@ const int64_t* SequenceCall::on_device(const Tensor& indices, const char* name) 
 }
 
 Precision SequenceCall::precision(int64_t operands) const {
-  constexpr Format kAsked[] = {Format::kFloat32, Format::kTensorFloat32, Format::kBFloat16,
-                               Format::kFloat16};
-  TE_CHECK(operands >= 0 && operands < 4,
-           "operands must be 0 (as stored), 1 (TF32), 2 (bfloat16) or 3 (float16), got ", operands);
+  const Format asked = decode(kOperandCodes, operands, "operands");
   if (packed_) return {Format::kFloat32, *packed_, true, column_scales_};
   // TF32 holds a half type exactly.
-  const bool as_asked = dtype_ == ScalarType::Float || (operands == 1 && dtype_ != arithmetic_);
-  return {format_of(stored_), as_asked ? kAsked[operands] : format_of(dtype_)};
+  const bool as_asked =
+      dtype_ == ScalarType::Float || (asked == Format::kTensorFloat32 && dtype_ != arithmetic_);
+  return {format_of(stored_), as_asked ? asked : format_of(dtype_)};
 }
 
 void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
                                         PreparedLayer* prepared) {
-  constexpr Format kFormats[] = {Format::kFloat32, Format::kBFloat16, Format::kInt8, Format::kInt8};
-  TE_CHECK(dtype >= 0 && dtype < 4,
-           "dtype must be 0 (float32), 1 (bfloat16), 2 (int8) or 3 (int8 with column scales), got ",
-           dtype);
   TE_CHECK(shapes.size() == 2 * arguments.weights.size(),
            "shapes must have two entries for each of the ", arguments.weights.size(),
            " weights, got ", shapes.size());
   check_typed(arguments.input, "input", ScalarType::Float);
-  packed_ = kFormats[dtype];
-  column_scales_ = dtype == 3;
+  packed_ = decode(kPackedCodes, dtype, "dtype");
+  column_scales_ = dtype == kScaledInt8;
   packed_shapes_ = shapes.data();
   prepared_ = prepared;
 }

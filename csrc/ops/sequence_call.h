@@ -44,13 +44,12 @@ class SequenceCall {
   ScalarType stored() const { return stored_; }
   void keep_half_types() { stored_ = dtype_; }
 
-  // `operands` is 0 for the tensors' own type, 1 for TF32, 2 for bfloat16 and 3 for float16.
+  // ops/constants.h has the codes of `operands`, and of `dtype` below.
   Precision precision(int64_t operands) const;
 
-  // For a frozen layer, whose products' matrices come as in core/packed.h. `dtype` is 0 for
-  // float32, 1 for bfloat16 and 3 for int8; 2 is int8 without the column scales, as programs of
-  // 0.2.0 hold it. `shapes` has each weight's rows and depth, or two zeros if it is not packed.
-  // With `prepared`, the op fills that in and runs nothing.
+  // For a frozen layer, whose products' matrices come as in core/packed.h. `shapes` has each
+  // weight's rows and depth, or two zeros if it is not packed. With `prepared`, the op fills that
+  // in and runs nothing.
   void take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
                             PreparedLayer* prepared);
   PreparedLayer* prepared() const { return prepared_; }
@@ -104,7 +103,6 @@ class SequenceCall {
   };
 
   SequenceShape sequence_shape(int64_t width) const;
-  void describe_step();
   void describe_dense();
   void describe_jagged();
   void describe_packed();

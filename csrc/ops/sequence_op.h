@@ -1,6 +1,6 @@
 // Makes the ops of a sequence operator from one function, void run(SequenceCall&, options...):
 // NAME and _NAME_inference, _NAME_forward, which also returns what backward needs, and
-// _NAME_backward.
+// _NAME_backward. With kTakesSteps, the private three take input [batch, features] as one step.
 #pragma once
 
 #include "ops/registry.h"
@@ -17,18 +17,18 @@ inline std::string sequence_signature(const std::string& options) {
          options + ") -> Tensor[]";
 }
 
-template <auto kRun>
+template <auto kRun, bool kTakesSteps = false>
 struct SequenceOp;
 
-template <class... Options, void (*kRun)(SequenceCall&, Options...)>
-struct SequenceOp<kRun> {
-  template <bool kSaves>
+template <class... Options, void (*kRun)(SequenceCall&, Options...), bool kTakesSteps>
+struct SequenceOp<kRun, kTakesSteps> {
+  template <bool kPrivate, bool kSaves>
   static Tensors forward(const Tensor& input, const OptionalTensors& weights,
                          const OptionalTensors& states, const OptionalTensor& lengths,
                          const OptionalTensor& offsets, const OptionalTensor& batch_sizes,
                          const OptionalTensor& reset, bool batch_first, Options... options) {
-    return run({input, weights, states, lengths, offsets, batch_sizes, reset, batch_first}, kSaves,
-               nullptr, options...);
+    return run({input, weights, states, lengths, offsets, batch_sizes, reset, batch_first},
+               kPrivate, kSaves, nullptr, options...);
   }
 
   static Tensors backward(const OptionalTensors& grads, const Tensor& saved, bool wants_input,
@@ -37,14 +37,17 @@ struct SequenceOp<kRun> {
                           const OptionalTensor& offsets, const OptionalTensor& batch_sizes,
                           const OptionalTensor& reset, bool batch_first, Options... options) {
     const BackwardArguments extra{grads, saved, wants_input, wants_weights};
-    return run({input, weights, states, lengths, offsets, batch_sizes, reset, batch_first}, false,
-               &extra, options...);
+    return run({input, weights, states, lengths, offsets, batch_sizes, reset, batch_first}, true,
+               false, &extra, options...);
   }
 
   static bool declare(const std::string& name, const std::string& options) {
     const std::string shared = sequence_signature(options);
-    register_with_inference(name, "(" + shared, TORCH_BOX(&forward<false>));
-    register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(&forward<true>));
+    constexpr auto kPublic = &forward<false, false>, kInference = &forward<true, false>,
+                   kForward = &forward<true, true>;
+    register_op(name, "(" + shared, TORCH_BOX(kPublic));
+    register_op("_" + name + "_inference", "(" + shared, TORCH_BOX(kInference));
+    register_op("_" + name + "_forward", "(" + shared, TORCH_BOX(kForward));
     return register_op(
         "_" + name + "_backward",
         "(Tensor?[] grads, Tensor saved, bool wants_input, bool wants_weights, " + shared,
@@ -52,8 +55,10 @@ struct SequenceOp<kRun> {
   }
 
  private:
-  static Tensors run(const SequenceArguments& arguments, bool saves, const BackwardArguments* extra,
-                     Options... options) {
+  static Tensors run(SequenceArguments arguments, bool is_private, bool saves,
+                     const BackwardArguments* extra, Options... options) {
+    arguments.one_step = kTakesSteps && is_private && arguments.input.dim() == 2 &&
+                         !arguments.offsets && !arguments.batch_sizes;
     SequenceCall call(arguments, saves, extra);
     kRun(call, options...);
     return call.take_results();

@@ -8,7 +8,7 @@ namespace torch_ext {
 namespace {
 
 PreparedLayer prepare(const Svdf<float>& blank) {
-  return {blank.units, 0, {blank.filters() * blank.memory}, [blank](const PreparedCall& call) {
+  return {blank.units, 0, {blank.filters() * blank.memory}, [blank](const StackCall& call) {
             const auto floats = [](const void* data) { return static_cast<const float*>(data); };
             Svdf<float> svdf = blank;
             svdf.batch = call.batch;

@@ -90,26 +90,15 @@ Format format_of(ScalarType dtype) {
 }
 
 std::string describe(ScalarType dtype) {
-  switch (dtype) {
-    case ScalarType::Float:
-      return "float32";
-    case ScalarType::Double:
-      return "float64";
-    case ScalarType::Half:
-      return "float16";
-    case ScalarType::BFloat16:
-      return "bfloat16";
-    case ScalarType::Long:
-      return "int64";
-    case ScalarType::Int:
-      return "int32";
-    case ScalarType::Byte:
-      return "uint8";
-    case ScalarType::Bool:
-      return "bool";
-    default:
-      return torch::headeronly::toString(dtype);
+  using S = ScalarType;
+  constexpr std::pair<S, const char*> kNames[] = {{S::Float, "float32"}, {S::Double, "float64"},
+                                                  {S::Half, "float16"},  {S::BFloat16, "bfloat16"},
+                                                  {S::Long, "int64"},    {S::Int, "int32"},
+                                                  {S::Byte, "uint8"},    {S::Bool, "bool"}};
+  for (const auto& [known, name] : kNames) {
+    if (dtype == known) return name;
   }
+  return torch::headeronly::toString(dtype);
 }
 
 ScalarType arithmetic_dtype(ScalarType dtype, const char* name) {

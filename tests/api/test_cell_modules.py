@@ -45,7 +45,7 @@ def test_a_decoder_loop_equals_torch_nn(name, bias, batch, device):
 def test_options_mean_what_they_do_for_a_sequence(kind, device):
     model = make_layer(kind)
     make = getattr(torch_ext.nn, f"{type(model).__name__}Cell")
-    settings = {name: getattr(model, name) for name in make._defaults()}
+    settings = {name: getattr(model, name) for name in make._SETTINGS}
     cell, layer = (each(**settings).to(device, torch.float64) for each in (make, type(model)))
     layer.load_state_dict({f"{name}_l0": value for name, value in cell.state_dict().items()})
     x = random(4, 2, FEATURES, device=device)
@@ -111,3 +111,21 @@ def test_mapped_gradients_of_an_eager_step(name):
         pull = partial(torch.autograd.grad, h, x, retain_graph=True)
         jacobians.append(torch.func.vmap(pull)(torch.eye(10, dtype=h.dtype).view(10, 2, 5)))
     assert_close(*jacobians)
+
+
+@pytest.mark.parametrize("name", ["RNN", "RNNCell"])
+def test_a_call_follows_changed_settings(name):
+    layer, x = getattr(torch_ext.nn, name)(3, 5), torch.randn(*[4] * (name == "RNN"), 2, 3)
+
+    def is_as_if_new():
+        new = type(layer)(3, 5, clip=layer.clip, activations=layer.activations)
+        new.load_state_dict(layer.state_dict())
+        assert_close([layer(x), pickle.loads(pickle.dumps(layer))(x)], [new(x)] * 2)
+
+    is_as_if_new()
+    layer.clip = 0.1
+    is_as_if_new()
+    layer.activations = ["elu"]
+    is_as_if_new()
+    layer.activations[0] = "sigmoid"
+    is_as_if_new()

@@ -35,7 +35,7 @@ def test_an_op_has_schema_and_op():
 def test_a_module_has_parameters_modules_and_load_hooks():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1))
     model.register_load_state_dict_pre_hook(print)
-    assert _compat.own_parameters(_compat.children(model)["0"])["bias"] is model[0].bias
+    assert _compat.own_parameters(model[0])["bias"] is model[0].bias
     assert [hook.module() for hook in _compat.load_hooks(model)] == [model]
     assert list(map(len, _compat.state_dict_hooks(model))) == [0, 1]
 

@@ -58,7 +58,7 @@ def test_every_op_has_a_flop_formula():
     ours = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torch_ext:")]
     names = {name.partition("::")[2] for name in ours}
     without = {name for name in names if getattr(torch.ops.torch_ext, name) not in flop_registry}
-    assert {"gru", "_lstm_step_backward", "_svdf_frozen", "mask_pack"} <= names - without
+    assert {"gru", "_lstm_backward", "_svdf_frozen", "mask_pack"} <= names - without
     # A frozen layer's stack declines a counted call, and the others set it up or work on shapes.
     assert not [n for n in without if not re.search("^_stack_|_prepare$|_shape$", n)]
     assert flops(torch_ext.broadcast_to, torch.ones(1), [3]) == 0
@@ -69,4 +69,4 @@ def test_the_settings_are_the_constructors_arguments(name):
     kind = getattr(torch_ext.nn, name)
     arguments = inspect.signature(kind.__init__).parameters.values()
     want = [(a.name, ... if a.default is a.empty else a.default) for a in arguments]
-    assert [*kind._defaults().items()] == [p for p in want[1:] if p[0] not in ("device", "dtype")]
+    assert [*kind._SETTINGS.items()] == [p for p in want[1:] if p[0] not in ("device", "dtype")]

@@ -21,7 +21,6 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import torch_ext
 from torch_ext import _ops, disable, enable
-from torch_ext._switch.calls import _FAMILIES
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(oneDNN|torch.jit|Converting a tensor)", "ignore::DeprecationWarning"
@@ -60,8 +59,7 @@ def calls(monkeypatch):
 
         return counted
 
-    entries = [*itertools.product(_ops.BY_NAME.values(), ("infer", "run_forward"))]
-    for op, name in entries + [(family._step, "run_forward") for family in _FAMILIES]:
+    for op, name in itertools.product(_ops.BY_NAME.values(), ("infer", "run_forward")):
         monkeypatch.setattr(op, name, spy(getattr(op, name)))
     yield seen
     disable()
@@ -116,6 +114,17 @@ def test_without_gradients(kind, mode, calls):
     layer, x = make(kind, torch.float32)
     with mode():
         agrees(lambda: [layer(x.clone()), layer(x[..., 0, :])], calls)
+
+
+@pytest.mark.parametrize("table", ["_parameters", "__dict__"])
+def test_a_weight_that_is_replaced_behind_the_layers_back(table, calls):
+    def run():
+        layer, x = make("GRU")
+        layer(x)
+        getattr(layer, table)["weight_hh_l0"] = random(12, 4)
+        return layer(x)
+
+    agrees(run, calls)
 
 
 class Caller(torch.nn.Module):
@@ -221,7 +230,7 @@ def test_a_fault_of_ours_is_raised(kind, error, monkeypatch):
         raise error("ours")
 
     layer, x = make(kind)
-    for op in [*_ops.BY_NAME.values(), *(family._step for family in _FAMILIES)]:
+    for op in _ops.BY_NAME.values():
         monkeypatch.setattr(op, "run_forward", fail)
     with enable(), pytest.raises(error, match="ours"):
         layer(x)
@@ -335,6 +344,8 @@ def test_what_is_not_covered_goes_to_torch(kind, calls):
 )
 def test_one_large_step_in_bfloat16(name, size, leading, declined, native, calls, monkeypatch):
     monkeypatch.setattr(torch_ext._switch.calls, "_HAS_BFLOAT16", native)
+    for family in torch_ext._switch.calls._FAMILIES:  # which remember their choices
+        monkeypatch.setattr(family, "_takes", family._fits)
     layer, x = getattr(torch.nn, name)(3, size).bfloat16(), torch.randn(*leading, 3).bfloat16()
     agrees(lambda: layer(x), calls, ours=not (declined and native), rtol=0, atol=2**-7)
 

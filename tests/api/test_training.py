@@ -106,13 +106,11 @@ def test_a_gpu_call_gets_tf32_if_allowed_and_the_longest_length(monkeypatch, req
     op, x = torch_ext._ops.gru, SimpleNamespace(is_cuda=True, dtype=torch.float32)
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    for setting, want in (("ieee", {}), ("tf32", {"operands": 1})):
+    for setting, want in (("ieee", 0), ("tf32", 1)):
         matmul.fp32_precision = setting
-        op.with_precision(x, [], [], named := {})
-        assert named == want
+        assert GRU.Call(*op.with_precision(x, [], [])).operands == want
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    op.with_precision(x, [], [], named := {})
-    assert named == {}
+    assert GRU.Call(*op.with_precision(x, [], [])).operands == 0
 
     values, offsets = torch.empty(7, 3, device="meta"), torch.tensor([0, 5, 7], device="meta")
     nested = torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=5)

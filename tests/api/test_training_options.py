@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_ext
 from torch_ext import nn
+from torch_ext._ops.prepared import PreparedCall
 from torch_ext.cells import CELLS
 
 B, T, H = 3, 5, 6
@@ -50,13 +51,14 @@ def run(layer, x, hx=None, **named):
 @pytest.fixture
 def calls(monkeypatch):
     """The named arguments of each call of an op."""
-    seen, call = [], torch_ext._ops.SequenceOp.__call__
+    seen, run = [], PreparedCall.run
 
-    def record(*args, **named):
-        seen.append(named)
-        return call(*args, **named)
+    def record(call, input, layers, states, varying=None, *rest):
+        if len(layers) == 1 and not varying:
+            seen.append(call.options)
+        return run(call, input, layers, states, varying, *rest)
 
-    monkeypatch.setattr(torch_ext._ops.SequenceOp, "__call__", record)
+    monkeypatch.setattr(PreparedCall, "run", record)
     return seen
 
 

@@ -306,8 +306,8 @@ def test_training_options_that_change_nothing(path):
 
 
 def test_an_option_that_the_writers_do_not_know_is_refused(path, monkeypatch):
-    defaults, layer = {**LSTM._defaults(), "novelty": 0}, LSTM(INPUTS, 4)
-    monkeypatch.setattr(LSTM, "_defaults", lambda self: defaults)
+    defaults, layer = {**LSTM._SETTINGS, "novelty": 0}, LSTM(INPUTS, 4)
+    monkeypatch.setattr(LSTM, "_SETTINGS", defaults)
     layer.novelty = 2
     with pytest.raises(ValueError, match="layer '0': novelty must be 0, .* got 2"):
         to_tflite(layer, path)

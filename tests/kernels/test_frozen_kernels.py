@@ -5,6 +5,7 @@ import torch
 from cases import OPS, assert_all_close, make_case
 from rounding import rounded, rounded_operands
 
+from torch_ext._ops.prepared import PreparedCall
 from torch_ext.frozen import _native
 from torch_ext.frozen._packing import DTYPES, MAX_INT8_DEPTH, PackedMatrix, narrow
 
@@ -14,6 +15,10 @@ pytestmark = [
 ]
 every_op = pytest.mark.parametrize("name", OPS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def run_op(name, input, weights, states, named):
+    return PreparedCall(_native.OPS[name], named).run(input, [weights], states)
 
 
 def run_frozen(case, dtype):
@@ -26,7 +31,7 @@ def run_frozen(case, dtype):
         for slot, w in enumerate(call.weights)
     ]
     named = dict(list(call._asdict().items())[3:])
-    return _native.OPS[case.name](call.input, weights, call.states, named)
+    return run_op(case.name, call.input, weights, call.states, named)
 
 
 @torch.no_grad()
@@ -44,7 +49,7 @@ def product(rows, weight, dtype, columns=1):
     matrix = PackedMatrix.of(weight, dtype)
     matrix.store(*narrow(weight, dtype, columns * torch.ones(weight.shape[1])))
     weights = [matrix, torch.ones(len(weight), 1), None]
-    return _native.OPS["svdf"](rows[None], weights, [None], {})[0][0]
+    return run_op("svdf", rows[None], weights, [None], {})[0][0]
 
 
 def far_from_ties(rows, depth):
@@ -140,10 +145,10 @@ def test_the_op_checks_a_packed_matrix(dtype, change, message):
     matrix = PackedMatrix.of(torch.randn(20, 8), dtype)
     change(matrix)
     with pytest.raises(RuntimeError, match=message):
-        _native.OPS["svdf"](torch.ones(1, 1, 8), [matrix, torch.ones(20, 1), None], [None], {})
+        run_op("svdf", torch.ones(1, 1, 8), [matrix, torch.ones(20, 1), None], [None], {})
 
 
 def test_the_op_refuses_a_matrix_that_is_not_packed():
     weights = [PackedMatrix.of(torch.randn(12, 8), torch.int8), torch.randn(12, 4), None, None]
     with pytest.raises(RuntimeError, match="must be packed"):
-        _native.OPS["gru"](torch.ones(1, 1, 8), weights, [None], {})
+        run_op("gru", torch.ones(1, 1, 8), weights, [None], {})

@@ -6,8 +6,9 @@ from cases import FORMS, OPS, Draw, assert_all_close, check_against_reference, m
 
 from torch_ext._activations import NAMES
 from torch_ext._ops import BY_NAME
-from torch_ext._ops.step import StepOp
+from torch_ext._ops.prepared import PreparedCall
 from torch_ext.cells import CELLS
+from torch_ext.cells.operator import LAYOUT
 
 pytestmark = pytest.mark.kernels
 every_op = pytest.mark.parametrize("name", OPS)
@@ -129,16 +130,18 @@ def test_inputs_are_unchanged_and_bits_repeat(name, device):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_ops_for_one_step(name, seed, device):
     case = make_case(name, seed, steps=1, form="dense").to(device, torch.float64)
-    call, step, count = case.call, StepOp(BY_NAME[name]), len(CELLS[name].states)
+    call, count = case.call, len(CELLS[name].states)
     weights = CELLS[name].slots(CELLS[name].directions(call)[:1])
     states = [None if state is None else state[0] for state in call.states[:count]]
     input = call.input.squeeze(1 if call.batch_first else 0)
-    named = step.positional.named([None] * len(call))
-    named = {key: getattr(call, key) for key in named if key not in ("activations", "return_cells")}
+    others = {"input", "weights", "states", *LAYOUT, "direction", "longest", "return_cells"}
+    others |= {"activations", "dropout_mask", "recurrent_dropout"}
+    named = {key: value for key, value in call._asdict().items() if key not in others}
     if call.zoneout_mask is not None:
         width = call.zoneout_mask.shape[-1] // CELLS[name].direction_count(call)
         named["zoneout_mask"] = call.zoneout_mask.flatten(0, 1)[:, :width]
-    # Under a transform, a step goes through the sequence op.
-    want, _ = torch.func.vjp(lambda input: list(step(input, weights, states, **named)), input)
-    got = step(input, weights, states, **named)
+    step = PreparedCall(BY_NAME[name], named).run
+    # Under a transform, a step goes through the public op.
+    want, _ = torch.func.vjp(lambda input: list(step(input, [weights], states)), input)
+    got = step(input, [weights], states)
     assert_all_close([*got, *case.gradients(got)], [*want, *case.gradients(want)], torch.float64)

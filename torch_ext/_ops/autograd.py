@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_ext._compat import any_requires_grad, in_forward_mode, transforms_active
-from torch_ext._ops.eager import eager_apply
+from torch_ext._compat import any_requires_grad, bare_apply, in_forward_mode, transforms_active
 from torch_ext._ops.vmap import any_legacy_batched, legacy_map
 
 
@@ -19,69 +18,43 @@ class _Call:
 
     def __init__(self, op: Any, weights: int, states: int, rest: Sequence[Any]) -> None:
         self.op, self.first_state, self.differentiable = op, 1 + weights, 1 + weights + states
-        self.places = [place for place, value in enumerate(rest) if isinstance(value, Tensor)]
+        self.places = rest and [i for i, value in enumerate(rest) if isinstance(value, Tensor)]
         self.rest = _spread([None] * len(self.places), self.places, rest) if self.places else rest
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         first, last = self.first_state, self.differentiable
         rest = _spread(tensors[last:], self.places, self.rest) if self.places else self.rest
-        return tensors[0], list(tensors[1:first]), list(tensors[first:last]), *rest
+        return tensors[0], tensors[1:first], tensors[first:last], *rest
 
 
 class _Request:
-    """Which gradients the backward op is asked for, and the tensors that they belong to."""
+    """Whether the backward op is asked for the gradients of the input, and of the weights."""
 
-    __slots__ = ("call", "results", "wants", "positions")
+    __slots__ = ("call", "results", "wants")
 
-    def __init__(
-        self, call: _Call, results: int, tensors: Sequence[Any], needs: Sequence[bool]
-    ) -> None:
-        self.call, self.results, first = call, results, call.first_state
-        self.wants = wants = needs[0], any(needs[1:first])
-        self.positions = [
-            index
-            for index in range(call.differentiable)
-            if tensors[index] is not None and (index >= first or wants[index > 0])
-        ]
+    def __init__(self, call: _Call, results: int, needs: Sequence[bool]) -> None:
+        self.call, self.results = call, results
+        self.wants = needs[0], True in needs[1 : call.first_state]
+
+    def positions(self, tensors: Sequence[Any]) -> list[int]:
+        """Of the tensors whose gradients it gives."""
+        wanted = [self.wants[0]] + [self.wants[1]] * (self.call.first_state - 1)
+        wanted += [True] * (self.call.differentiable - len(wanted))
+        return [i for i, want in enumerate(wanted) if want and tensors[i] is not None]
 
 
 def apply(op: Any, input: Tensor, weights: Any, states: Any, *rest: Any) -> list[Tensor]:
     call = _Call(op, len(weights), len(states), rest)
-    run = _Forward.apply if transforms_active() else _apply_eagerly
-    return list(run(call, input, *weights, *states, *[rest[place] for place in call.places])[:-1])
+    others = call.places and [rest[place] for place in call.places]
+    if transforms_active():
+        return list(_Transformed.apply(call, input, *weights, *states, *others)[:-1])
+    return list(_record(call, input, *weights, *states, *others))
 
 
-def gradients(
-    op: Any,
-    grads: Any,
-    saved: Tensor,
-    needs: Any,
-    input: Tensor,
-    weights: Any,
-    states: Any,
-    *rest: Any,
-) -> list[Tensor | None]:
-    """Of the input, each weight and each state, in a form that can be differentiated again."""
-    call = _Call(op, len(weights), len(states), rest)
-    tensors = [input, *weights, *states, *[rest[place] for place in call.places]]
-    return _gradients(call, grads, saved, needs, tensors)[: call.differentiable]
-
-
-def _gradients(call: _Call, grads: Any, saved: Tensor, needs: Any, tensors: Any) -> list[Any]:
-    request = _Request(call, len(grads), tensors, needs)
-    run = _Backward.apply if may_differentiate() else _Backward.forward
-    results: Sequence[Tensor]
-    if any_legacy_batched(grads):
-        results = legacy_map(lambda *own: run(request, saved, *own, *tensors), grads)
-    else:
-        results = run(request, saved, *grads, *tensors)
-    return _spread(results, request.positions, [None] * len(tensors))
-
-
-def is_differentiated(*tensors: Tensor | None) -> bool:
+def is_differentiated(*tensors: Any) -> bool:
     # An op with no forward mode must refuse it rather than lose the tangents.
     if in_forward_mode() and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+        isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         return True
     return torch.is_grad_enabled() and any_requires_grad(*tensors)
@@ -99,10 +72,41 @@ def refuse_forward_mode(*_: Any) -> None:
 
 
 class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
+        results = call.op.run_forward(*call.arguments(tensors))
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(results.pop(), *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, *tensors = ctx.saved_tensors
+        request = _Request(ctx.call, len(grads), ctx.needs_input_grad[1:])
+        run = _Backward.apply if may_differentiate() else _Backward.forward
+        results: Sequence[Tensor]
+        if any_legacy_batched(grads):
+            results = legacy_map(lambda *own: run(request, saved, *own, *tensors), grads)
+        else:
+            results = run(request, saved, *grads, *tensors)
+        if len(results) < len(tensors):
+            results = _spread(results, request.positions(tensors), [None] * len(tensors))
+        return None, *results
+
+    jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
+
+
+_record = bare_apply(_Forward)
+
+
+class _Transformed(_Forward):
+    """The slower form that torch.func needs, in which what is saved has to be a result."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(call: _Call, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
         return tuple(call.op.run_forward(*call.arguments(tensors)))
 
     @staticmethod
@@ -114,17 +118,17 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, *tensors = ctx.saved_tensors
-        return None, *_gradients(ctx.call, grads[:-1], saved, ctx.needs_input_grad[1:], tensors)
+        return _Forward.backward(ctx, *grads[:-1])
 
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
+    jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
 
     @staticmethod
     def forward(request: _Request, saved: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         call = request.call
-        grads, tensors = list(rest[: request.results]), rest[request.results :]
+        grads, tensors = rest[: request.results], rest[request.results :]
         return tuple(call.op.run_backward(grads, saved, *request.wants, *call.arguments(tensors)))
 
     @staticmethod
@@ -136,17 +140,16 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         request, call, values = ctx.request, ctx.request.call, ctx.saved_tensors
         given = [i for i in range(request.results + call.differentiable) if values[i] is not None]
+        positions = request.positions(values[request.results :])
 
         def first_order(*variables: Tensor) -> tuple[Tensor, ...]:
             current = _spread(variables, given, values)
             grads, tensors = current[: request.results], current[request.results :]
 
             def run(*primals: Tensor) -> list[Tensor]:
-                return call.op.reference(
-                    *call.arguments(_spread(primals, request.positions, tensors))
-                )
+                return call.op.reference(*call.arguments(_spread(primals, positions, tensors)))
 
-            outputs, pull_back = torch.func.vjp(run, *(tensors[i] for i in request.positions))[:2]
+            outputs, pull_back = torch.func.vjp(run, *(tensors[i] for i in positions))[:2]
             pairs = zip(grads, outputs, strict=True)
             return pull_back([torch.zeros_like(out) if g is None else g for g, out in pairs])
 
@@ -161,9 +164,3 @@ def _spread(items: Sequence[Any], positions: Sequence[int], rest: Sequence[Any])
     for position, item in zip(positions, items, strict=True):
         result[position] = item
     return result
-
-
-for _function in (_Forward, _Backward):
-    _function.jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment, method-assign]
-
-_apply_eagerly = eager_apply(_Forward)

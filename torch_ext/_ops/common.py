@@ -30,26 +30,31 @@ def native_op(
     torch.library.register_fake(op, _on_one_device([*arguments_of(name)], fake))
     register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
     # The kernels cannot see these marks, and torch's own fallbacks pass over lists of tensors.
-    for key in ("Conjugate", "Negative", "ZeroTensor"):
+    for key in _compat.LAZY_KEYS:
         RULES.impl(name, lambda *args: op(*resolved(args)), key)
     return op
 
 
 def runner(op: Any) -> Callable[..., Any]:
-    """For eager calls. The stable ABI cannot raise the error that batch size finders catch."""
+    """The op for eager calls."""
     direct = _compat.direct(op)
 
     def run(*args: Any) -> Any:
         try:
             return direct(*args)
         except RuntimeError as error:
-            if " out of memory" in str(error) and not isinstance(error, torch.OutOfMemoryError):
-                raise torch.OutOfMemoryError(*error.args) from None
-            if "unsupported input list type" in str(error):  # torch.jit.trace's words
-                raise RuntimeError(NO_TORCHSCRIPT) from error
+            reword(error)
             raise
 
     return run
+
+
+def reword(error: RuntimeError) -> None:
+    """The stable ABI cannot raise the error that batch size finders catch."""
+    if " out of memory" in str(error) and not isinstance(error, torch.OutOfMemoryError):
+        raise torch.OutOfMemoryError(*error.args) from None
+    if torch.jit.is_tracing():
+        raise RuntimeError(NO_TORCHSCRIPT) from error
 
 
 def resolved(value: Any) -> Any:

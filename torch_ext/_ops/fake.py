@@ -1,6 +1,6 @@
 """What stands in for the sequence ops' kernels on fake and meta tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat import outside_tracing
+from torch_ext._ops.step import is_step
 from torch_ext.cells.operator import LAYOUT, Call, Operator, Shapes
 
 
@@ -18,15 +19,15 @@ def results(operator: Operator, call: Call) -> list[Tensor]:
     return [output, *(input.new_empty(shape) for shape in shapes.states), *others]
 
 
-def forward(operator: Operator, call: Call, kernel: Callable[..., list[Tensor]]) -> list[Tensor]:
-    """The results, and last what is saved for the backward pass, whose width only C++ knows."""
-    input, own = call.input, results(operator, call)
-    batch, rows = own[1].shape[-2], prod(input.shape[:-1])
-    shape = operator.saved_shape(batch, rows, partial(_saved_for, kernel, call))
-    return [*own, input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))]
+def saved(operator: Operator, call: Call, own: Sequence[Tensor], kernel: Any) -> Tensor:
+    """What forward keeps beside its `own` results. Only the C++ knows how wide that is."""
+    input = call.input
+    batch = input.shape[0] if is_step(*call) else own[1].shape[-2]
+    shape = operator.saved_shape(batch, prod(input.shape[:-1]), partial(_saved_for, kernel, call))
+    return input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))
 
 
-def _saved_for(kernel: Callable[..., list[Tensor]], call: Call, steps: int, batch: int) -> Any:
+def _saved_for(kernel: Any, call: Call, steps: int, batch: int) -> Any:
     """Runs the real op on the CPU. Without steps, it never touches the weights' memory."""
 
     def blank(*shape: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch_ext import _compat
 from torch_ext._library import RULES
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import native_op, runner
-from torch_ext._ops.eager import eager_apply
+from torch_ext._ops.prepared import RECORDED, TRACED, route
 
 
 class LinearOp:
@@ -33,19 +33,18 @@ class LinearOp:
         self.infer = runner(self.inference)
         RULES.impl(self.inference, torch.library.fallthrough_kernel, "Autograd")
         RULES.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
-        RULES.impl(name, partial(_Linear.apply, self), "FuncTorchDynamicLayerFrontMode")
+        RULES.impl(name, partial(_Linear.apply, self), _compat.BEFORE_TRANSFORMS)
         torch.library.register_vmap(self.inference, self._vmap_rule)
 
     def __call__(self, input: Tensor, *rest: Any) -> Tensor:
-        if torch.compiler.is_compiling() or _compat.transforms_active():
+        way = route(input)
+        if way == TRACED:
             return self.public(input, *rest)
-        if is_differentiated(input):
-            return _apply_eagerly(self, input, *rest)
-        return self.infer(input, *rest)
+        return _record(self, input, *rest) if way == RECORDED else self.infer(input, *rest)
 
     def _autograd_kernel(self, keys: Any, input: Tensor, *rest: Any) -> Tensor:
         if is_differentiated(input):
-            return _apply_eagerly(self, input, *rest)
+            return _record(self, input, *rest)
         return _compat.call_below_autograd(self.public, keys, input, *rest)
 
     def _vmap_rule(self, info: Any, dims: Any, input: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -74,7 +73,7 @@ class _Linear(torch.autograd.Function):
         return None, ctx.op.adjoint(grad, ctx.shape, *ctx.saved_tensors), *others
 
 
-_apply_eagerly = eager_apply(_Linear)
+_record = _compat.bare_apply(_Linear)
 
 
 def _fake_resize(input: Tensor, shape: Any) -> Tensor:

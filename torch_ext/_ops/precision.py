@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat import constant_when_compiled
+from torch_ext._library import constant
 
 AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # The ops' `operands`.
-OWN, TF32, BFLOAT16, FLOAT16 = range(4)
+OWN, TF32, BFLOAT16, FLOAT16 = map(constant, ("as stored", "TF32", "bfloat16", "float16"))
 HALF_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
 

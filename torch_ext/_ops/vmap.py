@@ -53,7 +53,8 @@ def as_larger_batch(op: Callable[..., list[Tensor]], operator: Operator) -> Rule
         call, count = operator.Call(*args), info.batch_size
         mapped = dict(zip(call._fields, dims, strict=False))
         maps_weights = any(dim is not None for dim in mapped["weights"] or ())
-        if maps_weights or call.offsets is not None or call.batch_sizes is not None or count == 0:
+        is_dense = call.input.dim() - (mapped["input"] is not None) == 3
+        if maps_weights or not is_dense or count == 0:
             return one_by_one(op)(info, dims, *args)
 
         def fold(value: Any, source: Any, dim: int) -> Any:

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from torch_ext import _compat
-from torch_ext._switch.calls import OVERRIDES, Override
+from torch_ext._compat import BEFORE_TRANSFORMS
+from torch_ext._switch.calls import OVERRIDES
 
 KEYS = {"cpu": "AutogradCPU", "cuda": "AutogradCUDA"}
 # Inference mode skips those. A kernel for "CPU" would serve too, but torch's tracers stop
 # decomposing an op that has one, so compiled and exported graphs would change.
 _BEFORE_BACKENDS = "BackendSelect"
-# torch.func sees through an autograd.Function only before it unwraps the tensors.
-_BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 _library: torch.library.Library | None = None
 _covered: frozenset[str] = frozenset()
@@ -31,17 +30,19 @@ def cover(devices: frozenset[str]) -> None:
     if _library is not None:
         _compat.unregister(_library)
     _library, _covered = torch.library.Library("aten", "IMPL"), devices
-    for override in OVERRIDES:
-        shared = [_BEFORE_BACKENDS] + [_BEFORE_TRANSFORMS] * override.suits_transforms
+    _compat.shorten_recurrent_forwards(bool(devices))
+    for aten in OVERRIDES:
+        # torch maps a step with a few batched products, and we would loop over the slices.
+        shared = [_BEFORE_BACKENDS] + [BEFORE_TRANSFORMS] * ("_cell" not in aten.name())
         for key in [*map(KEYS.__getitem__, devices), *shared] if devices else ():
-            _library.impl(override.aten, _kernel(override, key, devices), key, with_keyset=True)
-            _recent.append(torch.library.get_kernel(override.aten, key))
-        _compat.forget_python_dispatch(override.aten)
+            _library.impl(aten, _kernel(aten, key, devices), key, with_keyset=True)
+            _recent.append(torch.library.get_kernel(aten, key))
+        _compat.forget_python_dispatch(aten)
 
 
-def _kernel(override: Override, key: str, devices: frozenset[str]) -> Callable[..., Any]:
-    run, theirs = override.run, _torchs_kernel(override.aten, key)
-    any_device, before_transforms = key not in KEYS.values(), key == _BEFORE_TRANSFORMS
+def _kernel(aten: Any, key: str, devices: frozenset[str]) -> Callable[..., Any]:
+    run, theirs = OVERRIDES[aten], _torchs_kernel(aten, key)
+    any_device, before_transforms = key not in KEYS.values(), key == BEFORE_TRANSFORMS
     on_cpu, on_cuda = "cpu" in devices, "cuda" in devices
 
     @_compat.never_compiled
@@ -68,7 +69,7 @@ def _torchs_kernel(op: Any, key: str) -> Callable[..., Any]:
     if key == _BEFORE_BACKENDS:
         return partial(_compat.call_backend, op)
     original = torch.library.get_kernel(op, key).call_boxed
-    if key == _BEFORE_TRANSFORMS:
+    if key == BEFORE_TRANSFORMS:
         return original
     # The Python dispatcher prefers torch's decompositions in Python, which take symbolic sizes.
     return lambda keys, *args: (

@@ -49,7 +49,17 @@ class Operator:
     def __init__(self) -> None:
         arguments = arguments_of(self.name)
         self.Call: Any = namedtuple("Call", arguments, defaults=arguments.values())  # type: ignore[misc]
+        self._rest = [*arguments.values()][3:]  # those after the input, weights and states
+        self._places = {name: place - 3 for place, name in enumerate(arguments)}
         self.stems = tuple(weight.stem for weight in self.weights)
+
+    def positional(self, named: Mapping[str, Any], given: Sequence[Any] = ()) -> list[Any]:
+        """The arguments after the states, as far as the last that is set: each one costs time."""
+        rest = [*given]
+        for name, value in named.items():
+            rest += self._rest[len(rest) : self._places[name] + 1]
+            rest[self._places[name]] = value
+        return rest
 
     def shapes(self, call: Call, batch: int) -> Shapes:
         """The batch size may be symbolic. The weights' sizes are made concrete: their products

@@ -5,7 +5,6 @@ empty parameter keeps the weight's name. It tells `next(model.parameters())` the
 and shows when code has put another tensor in the weight's place.
 """
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -37,7 +36,7 @@ class FrozenLayer(_compat.StoresItself):
     # The weights that the model holds elsewhere too, with the values that they must keep.
     _tied: dict[str, tuple[Tensor, Tensor | None]]
     _stack: _native.Stack
-    _prepared_buffers: list[Tensor]
+    _in_stack: list[tuple[str, str, Tensor]]  # each weight's name, its buffer's, and that buffer
 
     def stream(self, batch_size: int = 1) -> Stream:
         """An object that keeps the state of `batch_size` sequences and takes a frame per call."""
@@ -77,7 +76,7 @@ class FrozenLayer(_compat.StoresItself):
             _compat.own_parameters(self)[name] = torch.nn.Parameter(empty, requires_grad=False)
 
     def _prepare(self) -> None:
-        self._prepared_buffers = list(_compat.own_buffers(self).values())
+        self._in_stack = [(n, _PACKED + n, _memory(weight)) for n, weight in self._frozen.items()]
         self._stack = self._new_stack()
 
     def _weights(self, names: Sequence[str | None]) -> list[Any]:
@@ -95,9 +94,9 @@ class FrozenLayer(_compat.StoresItself):
         return PackedMatrix(weight.rows, weight.depth, weight.dtype, weight.interleave, memory)
 
     def _check_unwritten(self) -> None:
-        parameters = _compat.own_parameters(self)
+        parameters, hiding = _compat.own_parameters(self), self.__dict__
         for name in self._frozen:
-            if name not in parameters or parameters[name].numel() or name in self.__dict__:
+            if name not in parameters or parameters[name].numel() or name in hiding:
                 raise RuntimeError(f"{name} was replaced, but {REFUSAL}")
         if self._tied and not torch.compiler.is_compiling():
             for name, (tied, values) in self._tied.items():
@@ -108,8 +107,14 @@ class FrozenLayer(_compat.StoresItself):
 
     def _is_as_prepared(self) -> bool:
         """Whether `_stack` has the weights that a call must use."""
-        self._check_unwritten()
-        return all(map(operator.is_, _compat.own_buffers(self).values(), self._prepared_buffers))
+        own, empty, buffers = self.__dict__, _compat.own_parameters(self), _compat.own_buffers(self)
+        for name, key, memory in own["_in_stack"]:
+            is_written = name in own or name not in empty or empty[name].numel()
+            if is_written or buffers.get(key) is not memory:
+                return False
+        if own["_tied"]:
+            self._check_unwritten()
+        return True
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_frozen", ()):
@@ -122,7 +127,7 @@ class FrozenLayer(_compat.StoresItself):
         if name.removeprefix(_PACKED) in self._frozen:
             raise AttributeError(f"{name} is frozen: {REFUSAL}")
         # The packing, the stack and its streams all depend on the settings.
-        if "_stack" in vars(self) and name in (*self._unfrozen._defaults(), "frozen_dtype"):
+        if "_stack" in vars(self) and name in (*self._unfrozen._SETTINGS, "frozen_dtype"):
             raise AttributeError(f"{name} is frozen: change the original, and freeze a new copy")
         if name == "training":
             value = False

@@ -85,7 +85,7 @@ def _freeze_layer(layer: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     kind = frozen_class(unfrozen)
     weights = kind._pack(layer, dtype)
     originals = {name: getattr(layer, name) for name in weights}
-    for name in unfrozen._defaults():
+    for name in unfrozen._SETTINGS:
         if isinstance(vars(layer).get(name), list):  # which could be edited behind the stack's back
             vars(layer)[name] = tuple(vars(layer)[name])
     vars(layer)["frozen_dtype"] = dtype

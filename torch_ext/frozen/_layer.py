@@ -4,53 +4,23 @@ So every argument, option and check is the module's own.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext import nn
-from torch_ext._ops.autograd import is_differentiated
 from torch_ext.frozen import _native
 from torch_ext.frozen._base import FrozenLayer, Weight
 from torch_ext.frozen._packing import MAX_INT8_DEPTH, PackedMatrix
 
 
-def _with_shortcut(general: Any, state_count: int) -> Any:
-    """Offers a dense call with no argument but the state to the native stack first."""
-    is_compiling = torch.compiler.is_compiling
-
-    @functools.wraps(general)
-    def forward(self: FrozenLayer, input: Any, *args: Any, **named: Any) -> Any:
-        if not named and not is_compiling() and type(input) is Tensor:
-            states = _plain_states(args, state_count) if args else args
-            if (
-                states is not None
-                and not is_differentiated(input, *states)
-                and self._is_as_prepared()
-            ):
-                results = _native.run(self._stack.number, input, *states)
-                if results:
-                    return results[0], results[1] if state_count == 1 else tuple(results[1:])
-        return general(self, input, *args, **named)
-
-    return forward
-
-
-def _plain_states(args: tuple[Any, ...], count: int) -> tuple[Tensor, ...] | None:
-    if len(args) == 1 and args[0] is None:
-        return ()
-    states = args[0] if count > 1 and len(args) == 1 else args
-    fits = type(states) is tuple and len(states) == count
-    return states if fits and all(type(state) is Tensor for state in states) else None
-
-
 class FrozenSequenceLayer(FrozenLayer):
     """One that runs a sequence op. Its methods here serve a stack of cells."""
 
-    def _op(self, input: Tensor, weights: Any, states: Any, **named: Any) -> Sequence[Tensor]:
-        return _native.OPS[self._unfrozen._op.operator.name](input, weights, states, named)
+    def _kept(self: Any) -> Any:
+        stack = self._stack
+        return (stack, stack.layers) if self._is_as_prepared() else self._prepared()
 
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
@@ -59,8 +29,7 @@ class FrozenSequenceLayer(FrozenLayer):
 
     def _new_stack(self: Any) -> _native.Stack:
         layers = [[self._frozen.get(name) for name in names] for names in self._layer_names]
-        named = {**self._options(), "batch_first": self.batch_first}
-        return _native.Stack(_native.OPS[self._unfrozen._op.operator.name], layers, named)
+        return _native.Stack(self._op, layers, self._options())
 
     def _state_shapes(self: Any, batch_size: int) -> list[tuple[int, ...]]:
         if self.bidirectional or self.reverse:
@@ -79,23 +48,19 @@ class FrozenSequenceLayer(FrozenLayer):
 
 
 class FrozenRNN(FrozenSequenceLayer, nn.RNN):  # type: ignore[misc]
-    _unfrozen = nn.RNN
-    forward = _with_shortcut(nn.RNN.forward, 1)
+    _unfrozen, _op = nn.RNN, _native.OPS["rnn"]
 
 
 class FrozenGRU(FrozenSequenceLayer, nn.GRU):  # type: ignore[misc]
-    _unfrozen = nn.GRU
-    forward = _with_shortcut(nn.GRU.forward, 1)
+    _unfrozen, _op = nn.GRU, _native.OPS["gru"]
 
 
 class FrozenLSTM(FrozenSequenceLayer, nn.LSTM):  # type: ignore[misc]
-    _unfrozen = nn.LSTM
-    forward = _with_shortcut(nn.LSTM.forward, 2)
+    _unfrozen, _op = nn.LSTM, _native.OPS["lstm"]
 
 
 class FrozenSVDF(FrozenSequenceLayer, nn.SVDF):  # type: ignore[misc]
-    _unfrozen = nn.SVDF
-    forward = _with_shortcut(nn.SVDF.forward, 1)
+    _unfrozen, _op = nn.SVDF, _native.OPS["svdf"]
 
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:

@@ -18,15 +18,16 @@ from torch import Tensor
 from torch_ext import _compat, _ops
 from torch_ext._library import CPU_LIBRARY, RULES
 from torch_ext._ops import autograd, fake, flops, precision
-from torch_ext._ops.common import native_op, runner
+from torch_ext._ops.common import native_op
+from torch_ext._ops.prepared import PreparedCall
 from torch_ext.frozen._packing import DTYPES, PackedMatrix
 
 Weights = Sequence[PackedMatrix | Tensor | None]
 
 # Whatever is not a plain tensor on the CPU, or is being traced.
 _UNUSUAL_KEYS = (
-    *("CompositeExplicitAutograd", "NestedTensorCPU", "Conjugate", "Negative", "ZeroTensor"),
-    *("Python", "Tracer", "FuncTorchDynamicLayerFrontMode"),
+    *("CompositeExplicitAutograd", "NestedTensorCPU", "Python", "Tracer"),
+    *(*_compat.LAZY_KEYS, _compat.BEFORE_TRANSFORMS),
 )
 
 
@@ -63,8 +64,13 @@ class _NoGradient(torch.autograd.Function):
 
 
 class FrozenOp:
+    """What a prepared call runs on each route, as `SequenceOp` is for unfrozen weights."""
+
+    record = staticmethod(_refuse_gradient)
+
     def __init__(self, unfrozen: _ops.SequenceOp) -> None:
-        self._unfrozen, operator = unfrozen, unfrozen.operator
+        self.operator = operator = unfrozen.operator
+        self.positional, self.run_stack = unfrozen.positional, _run_stack
 
         def with_matrices(code: int, shapes: list[int], input: Tensor, *args: Any) -> Any:
             sizes = zip(shapes[::2], shapes[1::2], strict=True)
@@ -80,22 +86,23 @@ class FrozenOp:
             lambda *args: flops.forward(operator, with_matrices(*args)),
         )
         RULES.impl(self._op, self._autograd_kernel, "Autograd", with_keyset=True)
-        self._run = runner(self._op)
         self._prepare = _declining(f"_{operator.name}_prepare", [])
 
-    def __call__(
-        self, input: Tensor, weights: Weights, states: Sequence[Any], named: Mapping[str, Any]
-    ) -> Sequence[Tensor]:
-        traced = torch.compiler.is_compiling()
-        if traced and torch.onnx.is_in_onnx_export():
-            raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
+    def with_precision(self, input: Tensor, weights: Weights, states: Any, *rest: Any) -> Any:
         input, _, states, _ = precision.autocast(input, [], states)
-        check_frozen_call(input, "input", *states)
-        arguments = self._arguments(input, weights, states, named)
-        if traced:
-            return self._op(*arguments)
+        return input, weights, states, *rest
+
+    def trace(self, *args: Any) -> Sequence[Tensor]:
+        if not torch.compiler.is_compiling():  # but under torch.func, for which the op has no rules
+            return self.infer(*self.with_precision(*args))
+        if torch.onnx.is_in_onnx_export():
+            raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
+        return self._op(*_arguments(*self.with_precision(*args)))
+
+    def infer(self, *args: Any) -> Sequence[Tensor]:
+        args = _arguments(*args)
         with _compat.below_autograd():
-            return self._run(*arguments)
+            return _compat.direct(self._op)(*args)
 
     def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
         run = functools.partial(_compat.call_below_autograd, self._op, keys, *args)
@@ -104,42 +111,43 @@ class FrozenOp:
             return list(_NoGradient.apply(run, input, *weights, *states))
         return run()
 
-    def prepare(self, stack: int, weights: Weights, named: Mapping[str, Any]) -> None:
+    def prepare(self, stack: int, weights: Weights, rest: Sequence[Any]) -> None:
         first: Any = weights[0]
         no_steps = torch.empty(0, 0, first.depth, dtype=torch.float32, device="cpu")
-        states = [None] * len(self._unfrozen.operator.states)
-        code, shapes, input, tensors, *rest = self._arguments(no_steps, weights, states, named)
+        states = [None] * len(self.operator.states)
+        code, shapes, input, tensors, _ = _arguments(no_steps, weights, states)
         # The stack checks sizes once, so it gets tensors whose `data` nobody can replace.
         own = [None if tensor is None else tensor.detach() for tensor in tensors]
-        self._prepare(stack, code, shapes, input, own, *rest)
-
-    def _arguments(
-        self, input: Tensor, weights: Weights, states: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, ...]:
-        code, shapes, tensors = 0, [], []
-        for weight in weights:
-            if isinstance(weight, PackedMatrix):
-                code = DTYPES[weight.dtype]
-                shapes += [weight.rows, weight.depth]
-                tensors.append(weight.words)
-            else:
-                shapes += [0, 0]
-                tensors.append(weight)  # type: ignore[arg-type]
-        return code, shapes, input, tensors, states, *self._unfrozen.positional(named)
+        self._prepare(stack, code, shapes, input, own, states, *rest)
 
 
-class Stack:
-    """Owns the native stack of that `number`."""
+def _arguments(input: Tensor, weights: Weights, states: Any, *rest: Any) -> tuple[Any, ...]:
+    check_frozen_call(input, "input", *states)
+    code, shapes, tensors = 0, [], []
+    for weight in weights:
+        if isinstance(weight, PackedMatrix):
+            code = DTYPES[weight.dtype]
+            shapes += [weight.rows, weight.depth]
+            tensors.append(weight.words)
+        else:
+            shapes += [0, 0]
+            tensors.append(weight)  # type: ignore[arg-type]
+    return code, shapes, input, tensors, states, *rest
+
+
+class Stack(PreparedCall):
+    """A prepared call that owns a native stack."""
 
     _numbers = itertools.count(1)
 
     def __init__(self, op: FrozenOp, layers: Sequence[Weights], named: Mapping[str, Any]) -> None:
-        self.number = next(self._numbers)
+        super().__init__(op, named)
+        self.number, self.layers = next(self._numbers), layers
         release = CPU_LIBRARY.torch_ext_release_stack
         # Not at exit, when other handlers and threads may still use it.
         weakref.finalize(self, release, ctypes.c_int64(self.number)).atexit = False
         for weights in layers:
-            op.prepare(self.number, weights, named)
+            op.prepare(self.number, weights, self.rest)
 
 
 def _declining(name: str, refusal: Any) -> Any:
@@ -154,8 +162,6 @@ def _declining(name: str, refusal: Any) -> Any:
 # The CUDA kernels, compiled for the host, come without these ops.
 AVAILABLE = hasattr(torch.ops.torch_ext, "_stack_run")
 if AVAILABLE:
-    OPS = {name: FrozenOp(op) for name, op in _ops.BY_NAME.items()}
-    run, step = (
-        runner(_declining("_stack_run", [])),
-        _compat.direct(_declining("_stack_step", None)),
-    )
+    _run_stack = _compat.direct(_declining("_stack_run", []))
+    step = _compat.direct(_declining("_stack_step", None))
+OPS: Any = {name: FrozenOp(op) if AVAILABLE else None for name, op in _ops.BY_NAME.items()}

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Each dtype's code in the ops. 2 is int8 without column scales, which programs of 0.2.0 hold.
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 3}
-MAX_INT8_DEPTH = 1 << 16
-_ROWS, _WORD_BYTES, _INT8_LIMIT = 16, 4, 127
+from torch_ext._library import constant
+
+# Each dtype's code in the ops.
+DTYPES = {getattr(torch, n): constant(f"packed {n}") for n in ("float32", "bfloat16", "int8")}
+MAX_INT8_DEPTH, _ROWS = constant("max int8 depth"), constant("rows in a pack")
+_WORD_BYTES, _INT8_LIMIT = 4, 127
 # In powers of two: how far a column's size must be from the usual one to get a scale, and the most
 # that a scale makes up for.
 _LEAST_IMBALANCE, _MOST_IMBALANCE = 2, 40

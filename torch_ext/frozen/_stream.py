@@ -9,8 +9,8 @@ from torch import Tensor
 from torch_ext import _compat
 from torch_ext._checks import check_argument, check_tensor, describe_state
 from torch_ext._ops import precision
-from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import resolved
+from torch_ext._ops.prepared import EAGER, route
 from torch_ext.frozen import _native
 
 _FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
@@ -41,7 +41,7 @@ class Stream:
         self.reset()
 
     def __call__(self, frame: Tensor) -> Tensor:
-        if type(frame) is Tensor and not (any(self._extras) or is_differentiated(frame)):
+        if type(frame) is Tensor and not any(self._extras) and route(frame) == EAGER:
             output = _native.step(self._number, frame, self._memory)
             if output is not None:
                 return output

@@ -32,11 +32,10 @@ class DeclaredLayer(Layer):
     activations: Sequence[ActivationLike] | None
     clip: float | None
     zoneout: float | Sequence[float]
-    _layer_names: Sequence[Sequence[str | None]]  # each layer's parameters, by the op's slots
     proj_size: int = 0  # a setting of the LSTM alone
 
     def __new__(cls, *args: Any, **named: Any) -> Any:
-        if "proj_size" in named and "_cell" in vars(cls) and "proj_size" not in cls._settings:
+        if "proj_size" in named and "_cell" in vars(cls) and "proj_size" not in cls._SETTINGS:
             raise KindError(f"proj_size is for the LSTM only, but {cls.__name__} got it")
         return super().__new__(cls)
 
@@ -70,23 +69,16 @@ class DeclaredLayer(Layer):
 
     def extra_repr(self) -> str:
         parts = []
-        for name, default in self._defaults().items():
+        for name, default in self._SETTINGS.items():
             if default is ...:
                 parts.append(str(getattr(self, name)))
             elif getattr(self, name) != default:
                 parts.append(f"{name}={getattr(self, name)!r}")
         return ", ".join(parts)
 
-    def _options(self) -> dict[str, Any]:
-        """The op's options that differ from its defaults. Computing them checks the settings."""
-        raise NotImplementedError
-
-    def _add_zoneout_mask(
-        self, options: dict[str, Any], leading: Sequence[int], directions: int, device: torch.device
-    ) -> None:
-        if self.training:
-            shape = (*leading, directions * max(self.hidden_size, self.proj_size))
-            options["zoneout_mask"] = zoneout_mask(options["zoneout"], shape, device)
+    def _zoneout_mask(self, rates: Any, values: Tensor, directions: int) -> Tensor:
+        shape = (*values.shape[:-1], directions * max(self.hidden_size, self.proj_size))
+        return zoneout_mask(rates, shape, values.device)
 
     def _gates(self) -> str:
         return self._cell.gates(self._cell.Call(**self._options()))
@@ -104,9 +96,8 @@ class DeclaredLayer(Layer):
                 self.register_parameter(weight.stem + ending, Parameter(empty))
         return self._cell.slots([{w.stem: w.stem + end for w in weights} for end in endings])
 
-    def _checked_weights(self, layer: int, input: Tensor) -> list[Any]:
-        weights = self._weights(self._layer_names[layer])
-        matrix = weights[0]
+    def _check_dtype(self, input: Tensor, layers: list[list[Any]]) -> None:
+        matrix = layers[0][0]
         # The op would refuse it too, but not with the ValueError that torch.nn's callers expect.
         if (
             isinstance(matrix, Tensor)
@@ -114,7 +105,6 @@ class DeclaredLayer(Layer):
             and not any_autocast_enabled()
         ):
             raise CallError(f"input must be {matrix.dtype}, like the weights, got {input.dtype}")
-        return weights
 
     def _states(self, given: Any, name: str) -> list[Any]:
         """One entry for each of the cell's states, from an argument shaped like torch.nn's hx."""

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import (
@@ -17,11 +16,9 @@ from torch_ext._checks import (
     checked_size,
     is_number,
 )
-from torch_ext._compat import transforms_active
-from torch_ext._ops import SequenceOp
-from torch_ext._ops.layers import run_layers
 from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL
 from torch_ext.nn._declared import SIZES, DeclaredLayer
+from torch_ext.nn._layer import is_plain
 from torch_ext.nn._masks import dropout_mask
 from torch_ext.nn._recipes import RecipeAttributes
 
@@ -95,39 +92,22 @@ class RecurrentStack(RecipeAttributes, DeclaredLayer):
         options = self._cell.options_of(self, 2 if self.bidirectional else 1)
         if self.bidirectional or self.reverse:
             options["direction"] = BIDIRECTIONAL if self.bidirectional else BACKWARD
+        if self.batch_first:
+            options["batch_first"] = True
         return options
 
     def _run(
-        self,
-        input: Any,
-        hx: Any,
-        lengths: Lengths | None,
-        reset: Any,
-        reset_state: Any,
-        **last: Any,
+        self, input: Any, hx: Any, lengths: Any, reset: Any, reset_state: Any, last: Any = None
     ) -> Sequence[Any]:
         """The op's results for the whole stack. `last` has further options for its last layer."""
+        training = self.training
+        dropout = self.dropout if training else 0.0
         if (
-            lengths is reset is reset_state is None
-            and self.num_layers == 1
-            and type(self._op) is SequenceOp  # and not a frozen layer's
-            and type(input) is Tensor
-            and input.dim() == 3
-            and not (self.training and (self.recurrent_dropout or self.zoneout))
-            and not (is_compiling() or transforms_active())
+            lengths is reset is reset_state is last is None
+            and not (training and (self.recurrent_dropout or self.zoneout))
+            and is_plain(input, 3)
         ):
-            # The usual call, kept short: the op checks it, and our checks only word a refusal.
-            named = self._options() | last if last else self._options()
-            if self.batch_first:
-                named["batch_first"] = True
-            states, weights = self._states(hx, "hx"), self._weights(self._layer_names[0])
-            try:
-                return self._op.eager(input, weights, states, named)
-            except (AttributeError, RuntimeError, TypeError) as error:
-                refusal = error
-            self._op_states(hx, "hx", self._batch(input, None, None))
-            self._checked_weights(0, input)
-            raise refusal
+            return self._run_plain(input, self._states(hx, "hx"), dropout)
         single = isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested
         dim = 0 if self.batch_first else 1
         if single:
@@ -139,8 +119,10 @@ class RecurrentStack(RecipeAttributes, DeclaredLayer):
         states = self._op_states(hx, "hx", None if single else batch)
         if reset_state is not None:
             states += self._op_states(reset_state, "reset_state", None if single else batch)
-        run, dropout = partial(self._run_layer, batch, last), self.dropout if self.training else 0
-        results = run_layers(run, self.num_layers, batch.values, states, dropout)
+        call, layers = self._prepared()
+        self._check_dtype(batch.values, layers)
+        varying = partial(self._varying, batch, call.options.get("zoneout"), last)
+        results = call.run(batch.values, layers, states, varying, dropout)
         is_state = self._cell.is_state
         if single:
             return [each.squeeze(1 if is_state(i) else dim) for i, each in enumerate(results)]
@@ -149,6 +131,11 @@ class RecurrentStack(RecipeAttributes, DeclaredLayer):
                 batch.unsort(r, 1) if is_state(i) else batch.wrap(r) for i, r in enumerate(results)
             ]
         return results
+
+    def _check_plain(self, input: Tensor, states: list[Any], layers: list[Any]) -> None:
+        hx = states if len(states) > 1 and states[0] is not None else states[0]
+        self._op_states(hx, "hx", self._batch(input, None, None))
+        self._check_dtype(input, layers)
 
     def _batch(self, input: Any, lengths: Lengths | None, reset: Any) -> Batch:
         batch = Batch(input, lengths, reset, self.batch_first, allow_packed=True)
@@ -167,17 +154,13 @@ class RecurrentStack(RecipeAttributes, DeclaredLayer):
         self._check_states(states, name, (count, batch.count()), "layers * directions, batch, size")
         return [batch.sort(state, 1) for state in states] if batch.packed else states
 
-    def _run_layer(
-        self, batch: Batch, last: dict[str, Any], layer: int, values: Tensor, states: list[Any]
-    ) -> Sequence[Tensor]:
-        weights, options = self._checked_weights(layer, values), self._options()
-        if self.recurrent_dropout and self.training:
+    def _varying(self, batch: Batch, zoneout: Any, last: Any, layer: int, values: Tensor) -> Any:
+        named = {**batch.layout, **(last if last and layer == self.num_layers - 1 else {})}
+        if self.training and self.recurrent_dropout:
             rate = checked_probability(self.recurrent_dropout, "recurrent_dropout")
             shape = (self._directions(), batch.size(), self.proj_size or self.hidden_size)
-            options["recurrent_dropout"] = rate
-            options["dropout_mask"] = dropout_mask(rate, shape, values.device)
-        if "zoneout" in options:
-            self._add_zoneout_mask(options, values.shape[:-1], self._directions(), values.device)
-        if layer == self.num_layers - 1:
-            options.update(last)
-        return self._op(values, weights, states, **batch.layout, **options)
+            named["recurrent_dropout"] = rate
+            named["dropout_mask"] = dropout_mask(rate, shape, values.device)
+        if self.training and zoneout:
+            named["zoneout_mask"] = self._zoneout_mask(zoneout, values, self._directions())
+        return named

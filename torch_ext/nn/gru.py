@@ -34,8 +34,8 @@ class GRU(RecurrentStack):
 
     mode = "GRU"
     _cell, _op = cells.GRU, _ops.BY_NAME["gru"]
-    _settings = {**STACK_SETTINGS, "reverse": False, **_GATES}
-    _settings |= {"recurrent_dropout": 0.0, **_TRAINING}
+    _SETTINGS = {**STACK_SETTINGS, "reverse": False, **_GATES}
+    _SETTINGS |= {"recurrent_dropout": 0.0, **_TRAINING}
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class GRUCell(RecurrentCell):
     """torch.nn.GRUCell's arguments, parameters and results, with the cell options of `GRU`."""
 
     _cell, _op = cells.GRU, _ops.BY_NAME["gru"]
-    _settings = {**SIZES, "bias": True, **_GATES, **_TRAINING}
+    _SETTINGS = {**SIZES, "bias": True, **_GATES, **_TRAINING}
 
     def __init__(
         self,

@@ -42,8 +42,8 @@ class LSTM(RecurrentStack):
 
     mode = "LSTM"
     _cell, _op = cells.LSTM, _ops.BY_NAME["lstm"]
-    _settings = {**STACK_SETTINGS, "proj_size": 0, "reverse": False, **_GATES}
-    _settings |= {"recurrent_dropout": 0.0, **_TRAINING}
+    _SETTINGS = {**STACK_SETTINGS, "proj_size": 0, "reverse": False, **_GATES}
+    _SETTINGS |= {"recurrent_dropout": 0.0, **_TRAINING}
 
     get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
     check_forward_args = torch.nn.LSTM.check_forward_args
@@ -109,9 +109,8 @@ class LSTM(RecurrentStack):
                 form.
         """
         if return_cells is not False and checked_flag(return_cells, "return_cells"):
-            output, h, c, every = self._run(
-                input, hx, lengths, reset, reset_state, return_cells=True
-            )
+            last = {"return_cells": True}
+            output, h, c, every = self._run(input, hx, lengths, reset, reset_state, last)
             return output, (h, c), every
         output, h, c = self._run(input, hx, lengths, reset, reset_state)
         return output, (h, c)
@@ -121,7 +120,7 @@ class LSTMCell(RecurrentCell):
     """torch.nn.LSTMCell's arguments, parameters and results, with the cell options of `LSTM`."""
 
     _cell, _op = cells.LSTM, _ops.BY_NAME["lstm"]
-    _settings = {**SIZES, "bias": True, "proj_size": 0, **_GATES, **_TRAINING}
+    _SETTINGS = {**SIZES, "bias": True, "proj_size": 0, **_GATES, **_TRAINING}
 
     def __init__(
         self,

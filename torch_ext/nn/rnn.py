@@ -26,9 +26,9 @@ class RNN(RecurrentStack):
     """
 
     _cell, _op = cells.RNN, _ops.BY_NAME["rnn"]
-    _settings = {**SIZES, "num_layers": 1, "nonlinearity": "tanh", **STACK_SETTINGS}
-    _settings |= {"reverse": False, "activations": None, "clip": None}
-    _settings |= {"recurrent_dropout": 0.0, "zoneout": 0.0}
+    _SETTINGS = {**SIZES, "num_layers": 1, "nonlinearity": "tanh", **STACK_SETTINGS}
+    _SETTINGS |= {"reverse": False, "activations": None, "clip": None}
+    _SETTINGS |= {"recurrent_dropout": 0.0, "zoneout": 0.0}
 
     def __init__(
         self,
@@ -67,8 +67,8 @@ class RNNCell(RecurrentCell):
     """torch.nn.RNNCell's arguments, parameters and results, with the cell options of `RNN`."""
 
     _cell, _op = cells.RNN, _ops.BY_NAME["rnn"]
-    _settings = {**SIZES, "bias": True, "nonlinearity": "tanh"}
-    _settings |= {"activations": None, "clip": None, "zoneout": 0.0}
+    _SETTINGS = {**SIZES, "bias": True, "nonlinearity": "tanh"}
+    _SETTINGS |= {"activations": None, "clip": None, "zoneout": 0.0}
 
     def __init__(
         self,

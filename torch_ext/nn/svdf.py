@@ -10,7 +10,7 @@ from torch_ext._activations import ActivationLike, encode_one
 from torch_ext._batch import Batch, Lengths, one_step
 from torch_ext._checks import check_argument, check_tensor, checked_flag, checked_size
 from torch_ext.cells.svdf import SvdfSizes
-from torch_ext.nn._layer import Layer
+from torch_ext.nn._layer import Layer, is_plain
 
 
 class SVDF(Layer):
@@ -20,8 +20,8 @@ class SVDF(Layer):
     """
 
     _op = _ops.svdf
-    _settings = {"input_size": ..., "units": ..., "memory_size": ..., "rank": 1, "bias": True}
-    _settings |= {"activation": "relu", "batch_first": False}
+    _SETTINGS = {"input_size": ..., "units": ..., "memory_size": ..., "rank": 1, "bias": True}
+    _SETTINGS |= {"activation": "relu", "batch_first": False}
     _layer_names = (cells.SVDF.stems,)
 
     weights_feature: Tensor
@@ -80,6 +80,9 @@ class SVDF(Layer):
             reset: bool or 0/1, like the input without its features. True empties the memory before
                 that step.
         """
+        if lengths is reset is None and is_plain(input, 3):
+            output, final = self._run_plain(input, [state])
+            return output, final
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
             if state is not None:
                 check_argument(state, "state", [self._state_size()], "filters * memory")
@@ -111,17 +114,23 @@ class SVDF(Layer):
 
     def _options(self) -> dict[str, Any]:
         triple = None if self.activation is None else encode_one(self.activation)
-        return {"rank": self.rank, "activation": triple}
+        return {"rank": self.rank, "activation": triple, "batch_first": self.batch_first}
 
     def _state_size(self) -> int:
         return self.units * self.rank * self.memory_size
 
-    def _run(self, batch: Batch, state: Tensor | None) -> tuple[Any, Tensor]:
+    def _check_plain(self, input: Tensor, states: list[Any], layers: list[Any]) -> None:
+        self._check(Batch(input, None, None, self.batch_first), *states)
+
+    def _check(self, batch: Batch, state: Tensor | None) -> None:
         batch.check_features(self.input_size)
         if state is not None:
             shape = (batch.count(), self._state_size())
             check_argument(state, "state", shape, "batch, filters * memory")
-            state = batch.sort(state, 0) if batch.packed else state
-        weights = self._weights(self._layer_names[0])
-        output, state = self._op(batch.values, weights, [state], **batch.layout, **self._options())
+
+    def _run(self, batch: Batch, state: Tensor | None) -> tuple[Any, Tensor]:
+        self._check(batch, state)
+        state = batch.sort(state, 0) if batch.packed and state is not None else state
+        (call, layers), layout = self._prepared(), {"batch_first": False, **batch.layout}
+        output, state = call.run(batch.values, layers, [state], lambda layer, values: layout)
         return batch.wrap(output), batch.unsort(state, 0)

@@ -1,7 +1,6 @@
 // Two more ops of each sequence operator, for matrices in the layout of core/packed.h:
 // _NAME_frozen runs the call, and _NAME_prepare adds its layer to a stack instead.
 #include "cells/all.h"
-#include "ops/cpu/stack.h"
 #include "ops/recurrent.h"
 #include "ops/svdf.h"
 

@@ -1,14 +1,13 @@
 // The ops that run all of a stack's layers in one call, on a dense batch:
 //   _stack_run    sequences and optional states in, as from the module;
 //   _stack_step   a frame in, and the states updated where they lie.
-// Both return nothing for arguments that do not fit. Their callers then take the general route,
-// which knows the arguments' names.
-#include "ops/cpu/stack.h"
-
+// Both return nothing for arguments that do not fit. Their callers then run one layer at a time,
+// with errors that know the arguments' names.
 #include <mutex>
 #include <unordered_map>
 
 #include "core/runtime.h"
+#include "ops/prepared.h"
 #include "ops/registry.h"
 
 namespace torch_ext {
@@ -30,7 +29,7 @@ struct Stack {
   }
 
   // `call` is that of all the layers together, with fresh results in the batch's order.
-  void run(PreparedCall call, const float* input, float* output) const {
+  void run(StackCall call, const float* input, float* output) const {
     const Batch& batch = call.batch;
     const int64_t width = last().output_size, spare = batch.rows * width;
     const auto steps = [&](auto* data, int64_t width) {
@@ -98,7 +97,7 @@ Tensors run(int64_t number, const Tensor& input, const OptionalTensor& h, const 
   if (!stack || shape.size() != 3 || shape[0] * shape[1] == 0) return {};
   if (!fits(input, "input", {shape[0], shape[1], stack->input_size})) return {};
   const bool batch_first = stack->batch_first;
-  PreparedCall call;
+  StackCall call;
   call.batch = dense_batch(shape[batch_first], shape[!batch_first], batch_first);
 
   const Stack::Layer& last = stack->last();
@@ -127,7 +126,7 @@ OptionalTensor step(int64_t number, const Tensor& frame, const Tensor& memory) {
   const auto stack = find_stack(number);
   const Shape shape = frame.sizes();
   if (!stack || shape.size() != 2 || shape[0] == 0) return {};
-  PreparedCall call;
+  StackCall call;
   call.batch = dense_batch(1, shape[0], false);
   int64_t starts[kMaxStates], size = 0;
   for (int part = 0; part < stack->parts(); ++part) {

@@ -83,9 +83,10 @@ def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(item, Iterable) and not isinstance(item, (str, Tensor)):
         if isinstance(item, nn.Module):
             _refuse_own_code(item, name)
-        container = (
-            _compat.children(item) if isinstance(item, (nn.Sequential, nn.ModuleDict)) else item
-        )
+        container = item
+        if isinstance(item, (nn.Sequential, nn.ModuleDict)):  # a shared module counts each time
+            members = item.named_modules(remove_duplicate=False)
+            container = {key: child for key, child in members if key and "." not in key}
         for key, child in (
             container.items() if isinstance(container, Mapping) else enumerate(container)
         ):
@@ -153,7 +154,7 @@ def _stage(name: str, layer: Any) -> Stage:
 
 
 def _refuse_unknown_options(layer: SVDF | LSTM) -> None:
-    for name, default in layer._defaults().items():
+    for name, default in layer._SETTINGS.items():
         if name not in _KNOWN_OPTIONS and (value := getattr(layer, name)) != default:
             raise ValueError(
                 f"{name} must be {default!r}, as TFLite has no such option; got {value!r}"

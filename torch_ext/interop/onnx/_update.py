@@ -159,7 +159,7 @@ def _check_alike(layer: Any, original: Any) -> None:
     if getattr(layer, "mode", None) != original.mode:
         got = getattr(layer, "mode", type(layer).__name__)
         raise ValueError(f"its layer must be of the kind {original.mode}, got {got}")
-    for name, default in original._defaults().items():
+    for name, default in original._SETTINGS.items():
         theirs, ours = getattr(layer, name, default), getattr(original, name)
         if name not in _FREE_SETTINGS and theirs != ours:
             raise ValueError(f"its layer must keep {name}={ours!r}, got {theirs!r}")
