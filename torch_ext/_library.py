@@ -68,9 +68,9 @@ def constant(name: str) -> int:
 
 
 def dot_products() -> list[str]:
-    """The narrow types for which the CPU kernels use instructions of the processor's."""
+    """The narrow types for which the CPU kernels have found instructions, and "AMX" for those."""
     bits = getattr(CPU_LIBRARY, "torch_ext_dot_products", int)()  # the CUDA stand-in has none
-    return [name for bit, name in enumerate(("bfloat16", "int8")) if bits >> bit & 1]
+    return [name for bit, name in enumerate(("bfloat16", "int8", "AMX")) if bits >> bit & 1]
 
 
 def explain_missing_cuda(op_name: str) -> None:

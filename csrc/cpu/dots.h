@@ -28,6 +28,7 @@ struct PlainDot {
   static constexpr bool kExtended = false;
   static constexpr int kPasses = 1;
   static constexpr int kSpareRegisters = 0;
+  static constexpr int kMostRows = 6;
   static constexpr int kSlab = 512;  // the most words of B in one sum
 
   static TE_INLINE Vec<T> unpack(Vec<T> b, int) { return b; }
@@ -71,39 +72,51 @@ struct WidenedBfloat16Dot : PlainDot<float> {
 };
 
 // The int8 dots' sums are integers: kGain * the sum of (a + kOffset) * b.
-struct Int8Dot : PlainDot<float> {
+template <int kByteOffset>
+struct Bytes : PlainDot<float> {
   using Word = std::uint32_t;
   using Sum = Words;
   static constexpr Format kFormat = Format::kInt8;
-  static constexpr bool kExtended = true;
-  static constexpr int kGain = 1;
-#if defined(__AVX512F__)
-  static constexpr int kOffset = 128;  // VNNI multiplies unsigned bytes by signed ones
-#else
-  static constexpr int kOffset = 0;
-#endif
+  static constexpr int kGain = 1, kOffset = kByteOffset;
 
   static TE_INLINE void prepare(float* to, const float* row, int64_t count, float factor) {
     each_vector<float>({0, count}, [&](auto at) TE_LAMBDA {
       store_rounded<std::uint8_t, kOffset>(to + at.index / 4, at.load(row) * factor);
     });
   }
+};
 
-  static TE_EXTENDED void add([[maybe_unused]] Words& sum, [[maybe_unused]] Words a,
-                              [[maybe_unused]] Floats b) {
+using SignedBytes = Bytes<0>;
+
+#if defined(__AVX2__)
+// VNNI multiplies unsigned bytes by signed ones.
+struct Int8Dot : Bytes<128> {
+  static constexpr bool kExtended = true;
+
+  static TE_EXTENDED void add(Words& sum, Words a, Floats b) {
 #if defined(__AVX512F__)
     sum = (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__aarch64__)
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    pin(sum);  // or GCC copies sums between registers
+#endif
+  }
+};
+#else
+struct Int8Dot : SignedBytes {
+  static TE_INLINE void add([[maybe_unused]] Words& sum, [[maybe_unused]] Words a,
+                            [[maybe_unused]] Floats b) {
+#if defined(__aarch64__)
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
 #endif
   }
 };
+#endif
 
 // Multiplies pairs of 16-bit values, which cannot saturate as x86's product of bytes does. B's
 // bytes are only moved to the upper half of each, which saves a shift but scales the sums.
-struct WidenedInt8Dot : Int8Dot {
-  static constexpr bool kExtended = false;
-  static constexpr int kPasses = 2, kSpareRegisters = 2, kGain = 256, kOffset = 0, kSlab = 128;
+struct WidenedInt8Dot : SignedBytes {
+  static constexpr int kPasses = 2, kSpareRegisters = 2, kGain = 256, kSlab = 128;
   static_assert(int64_t(kGain) * 127 * 128 * 4 * kSlab < int64_t(1) << 31);
 
   struct EvenThenOdd {
@@ -123,11 +136,9 @@ struct WidenedInt8Dot : Int8Dot {
   }
 
   static TE_INLINE void add(Words& sum, Words a, Floats b) {
-#if defined(__AVX512F__)
-    sum += (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
     Words product;  // in assembly, or GCC copies each sum to another register and spills one
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(a), "x"(b));
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(product) : "v"(a), "v"(b));
 #elif defined(__SSE2__)
     sum += (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
@@ -137,5 +148,19 @@ struct WidenedInt8Dot : Int8Dot {
     pin(sum);  // or GCC regroups the passes' sums, and runs out of registers
   }
 };
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Multiplies |a| by b with a's sign, whose pairs of products cannot saturate either. That spares
+// the widening of B, which matters only while few rows share it. It sums as WidenedInt8Dot does.
+struct SignMovingInt8Dot : SignedBytes {
+  static constexpr int kSpareRegisters = 3, kMostRows = 3, kSlab = WidenedInt8Dot::kSlab;
+
+  static TE_INLINE void add(Words& sum, Words a, Floats b) {
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)a), _mm256_sign_epi8((__m256i)b, (__m256i)a));
+    WidenedInt8Dot::add(sum, (Words)pairs, (Floats)_mm256_set1_epi16(1));
+  }
+};
+#endif
 
 }  // namespace torch_ext::cpu

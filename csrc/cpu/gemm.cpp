@@ -1,5 +1,6 @@
 #include "cpu/gemm.h"
 
+#include "cpu/amx.h"
 #include "cpu/processor.h"
 #include "cpu/tile.h"
 
@@ -9,17 +10,27 @@ namespace {
 constexpr int64_t kCachedBytes = 384 << 10;  // a larger B does not stay in a core's own cache
 constexpr int64_t kPanelBytes = 64 << 10, kPreparedBytes = 72 << 10;  // both are on the stack
 
-template <class T>
-const Tiles<T>& tiles_for(Format format) {
-  if constexpr (sizeof(T) == 4) {
-    if constexpr (kMayHaveDots) {
-      if (format == Format::kInt8 && kFeatures.int8_dot) return kTiles<Int8Dot>;
-      if (format == Format::kBFloat16 && kFeatures.bfloat16_dot) return kTiles<Bfloat16Dot>;
+bool takes_amx(Format format, int64_t rows, int64_t depth) {
+  const bool is_narrow = format == Format::kBFloat16 || format == Format::kInt8;
+  return is_narrow && amx::is_worth_it(format, rows, ceil_div(depth, values_per_word(format))) &&
+         may_use_amx();
+}
+
+// The tiles of vectors.
+const Tiles<float>& narrow_tiles(Format format, [[maybe_unused]] int rows, bool packed_rows) {
+  if (format == Format::kBFloat16) {
+    if constexpr (kMayHaveBfloat16Dot) {
+      if (kFeatures.fast_bfloat16_dot || packed_rows) return kTiles<Bfloat16Dot>;
     }
-    if (format == Format::kInt8) return kTiles<WidenedInt8Dot>;
-    if (format == Format::kBFloat16) return kTiles<WidenedBfloat16Dot>;
+    return kTiles<WidenedBfloat16Dot>;
   }
-  return kTiles<PlainDot<T>>;
+  if constexpr (kMayHaveInt8Dot) {
+    if (kFeatures.int8_dot) return kTiles<Int8Dot>;
+  }
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (rows <= SignMovingInt8Dot::kMostRows) return kTiles<SignMovingInt8Dot>;
+#endif
+  return kTiles<WidenedInt8Dot>;
 }
 
 // Cuts `count` into the fewest pieces of at most `limit`, evenly, since thin tiles run slowly.
@@ -39,21 +50,24 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const O
   const RowList<const T> a = tile.a;
   const RowList<T> c = tile.c;
   const float* const scales = tile.row_scales;
+  const auto entry = [](int height) TE_LAMBDA { return lesser(height, kTileRows) - 1; };
   const EvenPieces heights(rows, tiles.tallest);
-  const EvenPieces widths(b.count(), lesser(widest, tiles.widest[heights.size(0) - 1]));
+  const EvenPieces widths(b.count(), lesser(widest, tiles.widest[entry(heights.size(0))]));
   const bool streams = b.step && b.count() * b.words() * kVectorBytes > kCachedBytes;
-  for (int panel = 0; panel < widths.pieces; ++panel) {
+  for (int i = 0; i < widths.pieces; ++i) {
+    const int panel = options.backwards ? widths.pieces - 1 - i : i;
     const int first = widths.start(panel), width = widths.size(panel);
     tile.strips = panel_strips(first, width);
     tile.whole_strips = true;
     for (int j = 0; j < width; ++j) tile.whole_strips &= tile.strips[j].lanes.whole();
     for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
+      tile.rows = heights.size(band);
       tile.a.rows = a.rows + row;
       tile.c.rows = c.rows + row;
       if (scales) tile.row_scales = scales + row;
       // While a panel is in use its bands fetch the next one, a strip each.
-      const int next = first + width + band;
-      if (streams && band < width && next < b.count()) {
+      const int next = options.backwards ? first - 1 - band : first + width + band;
+      if (streams && band < width && 0 <= next && next < b.count()) {
         tile.ahead = b.strips[next].data + tile.b_offset;
       } else if (Upcoming<T>& upcoming = options.upcoming; upcoming.size > 0) {
         const int64_t fetched = lesser(upcoming.size, tile.words * tile.b_step);
@@ -62,7 +76,7 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const O
       } else {
         tile.ahead = tile.strips[0].data + tile.b_offset;
       }
-      tiles.kernels[(heights.size(band) - 1) * kTileStrips + width - 1](tile);
+      tiles.kernels[entry(tile.rows)][width - 1](tile);
     }
   }
 }
@@ -95,7 +109,8 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
                          GemmOptions<T> options, const float* scales, const Ready& ready) {
   const int per_word = values_per_word(b.format), words = b.words();
   constexpr int kPanelSlab = kPanelBytes / (4 * 64), kScatteredSlab = 16;
-  const EvenPieces slabs(words, b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab);
+  const int longest = b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab;
+  const EvenPieces slabs(ceil_div(words, tiles.grain), longest / tiles.grain);
   Tile<T> tile;
   tile.c = c;
   tile.a_step = options.packed_rows ? kLanes<T> : tiles.passes;
@@ -103,8 +118,8 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
   tile.row_scales = scales;
   tile.b_scales = int64_t(words) * b.step;
   for (int slab = 0; slab < slabs.pieces; ++slab) {
-    const int64_t first = slabs.start(slab);
-    tile.words = slabs.size(slab);
+    const int64_t first = slabs.start(slab) * tiles.grain;
+    tile.words = lesser(words - first, slabs.size(slab) * tiles.grain);
     tile.b_offset = first * b.step;
     tile.accumulate = options.accumulate || slab > 0;
     const Range values{first * per_word, lesser(b.depth, (first + tile.words) * per_word)};
@@ -142,15 +157,20 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
   float scales[kRowBlock];
   const int64_t words = lesser(b.words(), tiles.slab) * tiles.passes;
   const int stride = (ceil_div(words, kLine<float>) | 1) * kLine<float>;
-  const EvenPieces groups(rows, std::size(memory) / stride);
+  // Packed rows go a whole strip at a time.
+  const int grain = options.packed_rows ? kLanes<float> : 1;
+  const EvenPieces groups(ceil_div(rows, grain), std::size(memory) / stride / grain);
   const float* const scaled = b.format == Format::kInt8 ? scales : nullptr;
-  for (int i = 0; i < groups.size(0); ++i) prepared[i] = memory + i * stride;
+  for (int i = 0; i < groups.size(0) * grain; ++i) prepared[i] = memory + i * stride;
   for (int group = 0; group < groups.pieces; ++group) {
-    const int count = groups.size(group);
+    const int count = lesser(groups.size(group) * grain, rows - groups.start(group) * grain);
     if (scaled) int8_scales(count, a.rows, a.offset, b.depth, b.column_scales, scales);
-    each_slab(tiles, count, b, c, options, scaled, [&](int64_t, Range values) {
+    each_slab(tiles, count, b, c, options, scaled, [&](int64_t first, Range values) {
       const RowList<const float> slab{a.rows, a.offset + values.begin};
-      if (b.column_scales) {
+      if (options.packed_rows) {
+        amx::transpose_packed_rows(count, {a.rows, a.offset + first * kLanes<float>},
+                                   ceil_div(values.size(), values_per_word(b.format)), prepared);
+      } else if (b.column_scales) {
         prepare_scaled(tiles, count, slab, values.size(), b.column_scales + values.begin, scales,
                        prepared);
       } else {
@@ -196,6 +216,10 @@ void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowLis
 
 }  // namespace
 
+double cycles_per_vector(Format format, int64_t rows, int64_t depth) {
+  return takes_amx(format, rows, depth) ? 1. / 6 : 1. / 2;
+}
+
 template <class T>
 void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
               GemmOptions<T> options) {
@@ -203,12 +227,21 @@ void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
   if (b.depth == 0 || (!b.step && rows < kRowsWorthPacking)) {
     return multiply_in_place(rows, a, b, c, options.accumulate);
   }
-  const Tiles<T>& tiles = tiles_for<T>(b.format);
+  const Tiles<T>* tiles = &kTiles<PlainDot<T>>;
   if constexpr (sizeof(T) == 4) {
-    if (tiles.prepare && !options.packed_rows)
-      return multiply_narrow(tiles, rows, a, b, c, options);
+    if (b.format != Format::kFloat32) {
+#if defined(__AVX512F__)
+      if (takes_amx(b.format, rows, b.depth)) {
+        const amx::Configuration configuration(rows);
+        return multiply_narrow(b.format == Format::kInt8 ? amx::kInt8Tiles : amx::kBfloat16Tiles,
+                               rows, a, b, c, options);
+      }
+#endif
+      tiles = &narrow_tiles(b.format, rows, options.packed_rows);
+      if (!options.packed_rows) return multiply_narrow(*tiles, rows, a, b, c, options);
+    }
   }
-  each_slab(tiles, rows, b, c, options, nullptr, [&](int64_t first, Range) {
+  each_slab(*tiles, rows, b, c, options, nullptr, [&](int64_t first, Range) {
     return RowList<const T>{a.rows, a.offset + first * (options.packed_rows ? kLanes<T> : 1)};
   });
 }

@@ -30,10 +30,17 @@ struct Upcoming {
 template <class T>
 struct GemmOptions {
   bool accumulate = false;
-  // The rows of A are lanes of the strips of an operand in B's format.
+  // The rows of A are the lanes of some strips in B's format, in order. More than four rows
+  // start at a strip's first lane.
   bool packed_rows = false;
   Upcoming<T> upcoming = {};
+  // Reads B from its end, which changes no result. If a time loop does so on every other step, each
+  // product starts with the part of B that the last one left in cache.
+  bool backwards = false;
 };
+
+// Roughly what each row of a product pays for a vector of B.
+double cycles_per_vector(Format format, int64_t rows, int64_t depth);
 
 // A is rounded to B's format; int8 gives each row its own scale. Sums are float32 or int32.
 template <class T>

@@ -94,6 +94,12 @@ TE_INLINE void store_rounded(void* to, Floats x) {
   if constexpr (sizeof(Narrow) == 1) {  // GCC would take the lanes one at a time
     return _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8((__m512i)words));
   }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Narrow) == 1) {
+    const __m256i halves = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+    const __m128i low = _mm256_castsi256_si128(halves), high = _mm256_extracti128_si256(halves, 1);
+    return _mm_storel_epi64(static_cast<__m128i*>(to), _mm_unpacklo_epi32(low, high));
+  }
 #endif
   const Narrows values = __builtin_convertvector(words, Narrows);
   std::memcpy(to, &values, sizeof values);

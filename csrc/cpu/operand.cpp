@@ -74,7 +74,7 @@ void Operand<T>::give_room(T* memory) {
 template <class T>
 void Operand<T>::pack_strip(const Strip<T>& strip, Range values, T* to) const {
   const T* from = weight_ + strip.column * depth + values.begin;
-  if constexpr (kMayHaveDots && sizeof(T) == 4) {
+  if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
     if (format == Format::kBFloat16) {
       return transpose_words(from, strip.lanes.end, depth, ceil_div(values.size(), 2), to,
                              [&](const T* row, auto at) TE_LAMBDA {
@@ -100,7 +100,7 @@ void Operand<T>::pack_some_rows(Range some_strips, int64_t first, int count,
     const Strip<T> strip = strips[s];
     const auto read = [&](int k) TE_LAMBDA { return strip.lanes.load(rows[k] + strip.column); };
     T* to = const_cast<T*>(strip.data);
-    if constexpr (kMayHaveDots && sizeof(T) == 4) {
+    if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
       if (format == Format::kBFloat16) {
         for (int k = 0; k < count; k += 2) {
           const Floats words = pairs(read(k), k + 1 < count ? read(k + 1) : Floats{});

@@ -9,10 +9,11 @@
 
 namespace torch_ext::cpu {
 
-// What a call's products take. Rounding to bfloat16 is worth it only with the instruction.
+// What a call's products take. Rounding to bfloat16 is worth it only with fast instructions.
 template <class T>
 Format operand_format(Precision precision) {
-  const bool rounds = precision.operand == Format::kBFloat16 && kFeatures.bfloat16_dot;
+  const bool rounds =
+      precision.operand == Format::kBFloat16 && (kFeatures.fast_bfloat16_dot || may_use_amx());
   return precision.packed || rounds ? precision.operand : kFormatOf<T>;
 }
 

@@ -19,30 +19,18 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
       Base::schedule, Base::reversed, Base::steps;
 
  public:
+  using Weights = BackwardWeights<T>;
+
   BackwardLoop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell, const Schedule& schedule,
-               int direction, Range ranks, int members, const RecurrentBackward<T>& io,
-               const GradientRows<T>& gradients)
+               int direction, Range ranks, int members, const Weights& weights,
+               const RecurrentBackward<T>& io, const GradientRows<T>& gradients)
       : Base(call, cell, schedule, direction, ranks, members),
+        weights_(weights),
         io_(io),
         gradients_(gradients),
         carry_stride_(round_up(plan.state_size, 64 / sizeof(T))),
         carries_(ranks.size() * carry_stride_),
-        undropped_(call.dropout ? ranks.size() * carry_stride_ : 0) {
-    for (int member = 0; member < members; ++member) {
-      for (const Product& product : plan.stages) {
-        const Range units = Share{member, members}.template units<T>(product.depth);
-        if (schedule.steps() <= kStepsInPlace && ranks.size() <= kRowsInPlace &&
-            product.depth >= kLanes<T>) {
-          operands_.push_back(Operand<T>::rows_in_place(this->weight(product), product.width(),
-                                                        product.depth, units));
-          continue;
-        }
-        Operand<T>& operand = operands_.emplace_back(
-            operand_format<T>(call.precision), Columns(1, product.depth, units), product.width());
-        operand.give_room(packed_.emplace_back(operand.packed_size()).data());
-      }
-    }
-  }
+        undropped_(call.dropout ? ranks.size() * carry_stride_ : 0) {}
 
   // A product needs every member's gradients, while the cell work after it needs only the member's
   // own part of that product. So a phase is a product and then the next piece of cell work.
@@ -77,22 +65,12 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   }
 
  private:
-  static constexpr int64_t kStepsInPlace = 2;  // more repay the packing
-
   T* carry(int64_t rank) const { return carries_.data() + (rank - ranks.begin) * carry_stride_; }
   T* gradient(Range span, int64_t t, int64_t rank) const {
     return gradients_.row(direction, schedule.row(t, rank) - schedule.row(span.begin, 0));
   }
 
   void start(int member) const {
-    for (int stage = 0; stage < plan.stages.size; ++stage) {
-      const Product& product = plan.stages[stage];
-      const Operand<T>& operand = operands_[member * plan.stages.size + stage];
-      const T* weight = this->weight(product);
-      if (operand.scattered) continue;
-      operand.pack_rows({0, operand.count()},
-                        [&](int64_t k) { return weight + k * product.depth; });
-    }
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
       this->load_state(carry(rank), io_.d_final, rank, {member, members});
       this->store_state(io_.d_restart, nullptr, rank, {member, members});
@@ -109,7 +87,7 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
 
   void add_product(int64_t t, int stage, Range span, int member) const {
     const Product& product = plan.stages[stage];
-    const Operand<T>& operand = operands_[member * plan.stages.size + stage];
+    const Operand<T>& operand = weights_.operand(member, stage);
     const Share share{member, members};
     const bool drops = call.drops(product), accumulates = stage == 0;
     const auto destination = [&](int64_t rank) {
@@ -125,9 +103,10 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
             drops ? undropped_.data() + (rank - ranks.begin) * carry_stride_ : destination(rank);
       }
       this->fetch_shared(from, group.size(), product.width());
-      multiply<T>(group.size(), {from}, operand, {to},
-                  {accumulates && !drops, /*packed_rows=*/false,
-                   stage == 0 ? following_records(t, group) : Upcoming<T>{}});
+      multiply<T>(
+          group.size(), {from}, operand, {to},
+          {accumulates && !drops, /*packed_rows=*/false,
+           stage == 0 ? following_records(t, group) : Upcoming<T>{}, /*backwards=*/t % 2 == 0});
       for (int i = 0; drops && i < group.size(); ++i) {
         drop(destination(group.begin + i), to[i], this->dropout_row(group.begin + i),
              call.dropout_scale, share.units<T>(product.depth), accumulates);
@@ -163,12 +142,11 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
     });
   }
 
+  const Weights& weights_;
   const RecurrentBackward<T>& io_;
   const GradientRows<T>& gradients_;
   const int64_t carry_stride_;
   Scratch<T> carries_, undropped_;  // the second holds a product before dropout
-  std::vector<Scratch<T>> packed_;
-  std::vector<Operand<T>> operands_;  // by member, then stage
 };
 
 template <class T>

@@ -15,24 +15,24 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
       Base::schedule, Base::steps, Base::time;
 
  public:
+  using Weights = ForwardWeights<T>;
+
   ForwardLoop(const Recurrence<T>& call, CellSteps<ForwardRow<T>> cell, const Schedule& schedule,
-              int direction, Range ranks, int members, const RecurrentForward& io)
+              int direction, Range ranks, int members, const Weights& weights,
+              const RecurrentForward& io)
       : Base(call, cell, schedule, direction, ranks, members),
+        weights_(weights),
         io_(io),
         chunk_(greater(1, lesser(steps, kChunkRows / greater(1, ranks.size())))),
         state_stride_(round_up(plan.state_size, kAlignment)),
         record_stride_(round_up(plan.record_width, kAlignment)) {
-    list_operands();
     lay_out();
   }
 
   void run(Team::Member& self) {
     for (int64_t first = 0; first < steps; first += chunk_) {
       const Range chunk{first, lesser(first + chunk_, steps)};
-      self.phase([&](int member) {
-        if (first == 0) pack(member);
-        project(chunk, member);
-      });
+      self.phase([&](int member) { project(chunk, member); });
       for (int64_t step = chunk.begin; step < chunk.end; ++step) {
         for (int stage = 0; stage < plan.stages.size; ++stage) {
           self.phase([&](int member) {
@@ -47,57 +47,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
   }
 
  private:
-  static constexpr int64_t kChunkRows = 64, kAlignment = 64 / sizeof(T);
-
-  int products() const { return plan.stages.size + plan.inputs.size; }
-  const Operand<T>& operand(int member, int index) const {
-    return operands_[member * products() + index];
-  }
-
-  void list_operands() {
-    operands_.reserve(members * products());
-    for (int member = 0; member < members; ++member) {
-      for (int i = 0; i < products(); ++i) {
-        const Product& product =
-            i < plan.stages.size ? plan.stages[i] : plan.inputs[i - plan.stages.size];
-        const Range units = Share{member, members}.template units<T>(product.block);
-        operands_.emplace_back(call.precision, call.weights[direction][product.weight],
-                               product.first_row, Columns(product.blocks, product.block, units),
-                               product.depth);
-      }
-    }
-    if (!call.precision.packed && steps * ranks.size() >= kRowsWorthPacking) choose_packing();
-  }
-
-  // A matrix is packed whole if that is used again, and fits the scratch that is kept between calls
-  // or is used often enough to repay fresh pages. Otherwise its products pack a panel at a time.
-  void choose_packing() {
-    constexpr int64_t kUsesWorthFreshPages = 48;
-    const int64_t room = kKeptScratchBytes * 3 / 4 / sizeof(T) * ranks.size() /
-                         (call.directions * schedule.sequences());
-    int64_t total = 0;
-    for (int i = 0; i < products(); ++i) {
-      const int64_t uses = ceil_div(ranks.size(), kRowBlock) *
-                           (i < plan.stages.size ? steps : ceil_div(steps, chunk_));
-      int64_t size = 0;
-      for (int member = 0; member < members; ++member) size += operand(member, i).packed_size();
-      if (uses == 1 || (total + size > room && uses < kUsesWorthFreshPages)) continue;
-      packs_ |= 1 << i;
-      total += size;
-    }
-    packed_ = Scratch<T>(total);
-    T* memory = packed_.data();
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      if (packs_ >> i % products() & 1)
-        operands_[i].give_room(std::exchange(memory, memory + operands_[i].packed_size()));
-    }
-  }
-
-  void pack(int member) const {
-    for (int i = 0; i < products(); ++i) {
-      if (packs_ >> i & 1) operand(member, i).pack({0, operand(member, i).count()});
-    }
-  }
+  static constexpr int64_t kAlignment = 64 / sizeof(T);
 
   void lay_out() {
     const int64_t states = ranks.size() * state_stride_;
@@ -147,7 +97,7 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     int count = 0;
     const auto flush = [&] {
       for (int i = 0; i < plan.inputs.size; ++i) {
-        multiply<T>(count, {inputs}, operand(member, plan.stages.size + i),
+        multiply<T>(count, {inputs}, weights_.operand(member, plan.stages.size + i),
                     {targets, plan.inputs[i].target}, {});
       }
       count = 0;
@@ -191,8 +141,8 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
         drop(own, std::exchange(sources[i], own), this->dropout_row(group.begin + i),
              call.dropout_scale, {0, product.depth});
       }
-      multiply<T>(group.size(), {sources}, operand(member, stage), {rows, product.target},
-                  {/*accumulate=*/true});
+      multiply<T>(group.size(), {sources}, weights_.operand(member, stage), {rows, product.target},
+                  {/*accumulate=*/true, /*packed_rows=*/false, {}, /*backwards=*/step % 2 == 0});
     });
   }
 
@@ -220,15 +170,14 @@ class ForwardLoop : Slice<T, ForwardRow<T>> {
     }
   }
 
+  const Weights& weights_;
   const RecurrentForward& io_;
   const int64_t chunk_;  // steps
   const int64_t state_stride_, record_stride_;
   T* last_states_ = nullptr;
-  T* ring_ = nullptr;                 // inference's records
-  T* dropped_ = nullptr;              // each member's copy of a product's sources, after dropout
-  std::vector<Operand<T>> operands_;  // by member; the stages, then the input products
-  unsigned packs_ = 0;                // the products that are packed whole, once
-  Scratch<T> memory_, packed_;
+  T* ring_ = nullptr;     // inference's records
+  T* dropped_ = nullptr;  // each member's copy of a product's sources, after dropout
+  Scratch<T> memory_;
 };
 
 }  // namespace

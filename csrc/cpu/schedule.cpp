@@ -40,7 +40,7 @@ std::vector<int64_t> Schedule::slice_bounds(int64_t slices) const {
 Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
                      bool packed) {
   // Cores on different chiplets synchronise several times as slowly, so a team must win clearly.
-  constexpr double kCacheBytes = 768 << 10, kSyncCycles = 1400, kPackCycles = 4;
+  constexpr double kSyncCycles = 1400, kPackCycles = 4;
   const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
   const auto words = [&](const Product& product) {
     return double(product.width()) * ceil_div(product.depth, values_per_word(operand));
@@ -62,10 +62,12 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     const double share = double(ceil_div(unit_vectors, members)) / unit_vectors;
     const double slice_rows = rows / schedule.sequences() * ceil_div(schedule.sequences(), slices);
     const double vectors = share * recurrent / lanes, input_vectors = share * input / lanes;
-    const double fetch = vectors * kVectorBytes / (vectors * kVectorBytes > kCacheBytes ? 20 : 40);
-    double cycles = std::max(vectors * slice_rows / 2, fetch * steps) + fetch * steps / 8;
-    cycles +=
-        input_vectors * slice_rows / 2 + (packed ? 0 : (vectors + input_vectors) * kPackCycles);
+    const double fetch =
+        vectors * kVectorBytes / (vectors * kVectorBytes > kOwnCacheBytes ? 20 : 40);
+    const double per_row = cycles_per_vector(operand, slice_rows / steps, plan.stages[0].depth);
+    double cycles = std::max(vectors * slice_rows * per_row, fetch * steps) + fetch * steps / 8;
+    cycles += input_vectors * slice_rows * per_row +
+              (packed ? 0 : (vectors + input_vectors) * kPackCycles);
     if (members > 1) {
       // Members read each other's h, and fight over a gate's cache lines if it starts within one.
       const double contested = plan.stages[0].block % (lanes * 64 / kVectorBytes) ? 900 : 0;

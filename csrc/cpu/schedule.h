@@ -56,6 +56,8 @@ class Schedule {
   std::vector<int64_t> first_rows_;
 };
 
+constexpr int64_t kOwnCacheBytes = 768 << 10;  // of weights that stay in a core's second cache
+
 // Each direction's batch is cut into `slices`; each slice's units into `members`, a team.
 struct Division {
   int slices = 1, members = 1;

@@ -3,9 +3,7 @@
 
 #include <vector>
 
-#include "cpu/cell_steps.h"
-#include "cpu/gemm.h"
-#include "cpu/schedule.h"
+#include "cpu/loop_weights.h"
 #include "cpu/threads.h"
 
 namespace torch_ext::cpu {
@@ -42,10 +40,6 @@ struct Slice {
         ranks(ranks),
         members(members),
         steps(ranks.size() ? schedule.length(ranks.begin) : 0) {}
-
-  const T* weight(const Product& product) const {
-    return static_cast<const T*>(call.matrix(direction, product));
-  }
 
   bool reversed() const { return call.reversed(direction); }
   // Steps are counted in the order in which this direction takes them.
@@ -132,11 +126,15 @@ class Slices {
       : division_(divide_work(call.plan, schedule, call.directions,
                               operand_format<T>(call.precision), call.precision.packed)) {
     const std::vector<int64_t> bounds = schedule.slice_bounds(division_.slices);
+    weights_.reserve(call.directions * division_.slices);
     loops_.reserve(call.directions * division_.slices);
     for (int direction = 0; direction < call.directions; ++direction) {
       for (int slice = 0; slice < division_.slices; ++slice) {
+        if (slice == 0 || !shares_weights())
+          weights_.emplace_back(call, schedule, direction, division_);
         loops_.emplace_back(call, cell, schedule, direction,
-                            Range{bounds[slice], bounds[slice + 1]}, division_.members, extra...);
+                            Range{bounds[slice], bounds[slice + 1]}, division_.members,
+                            weights_.back(), extra...);
       }
     }
   }
@@ -144,18 +142,34 @@ class Slices {
   // Calls loop.run(member, arguments...) for every member of every loop, in one parallel region.
   template <class... Arguments>
   void run(const Arguments&... arguments) {
-    const int members = division_.members;
+    const int slices = division_.slices, members = division_.members;
+    const bool packs = !std::exchange(has_run_, true) && weights_[0].packed_bytes() > 0;
+    if (packs && shares_weights()) {
+      parallel(loops_.size() * members, [&](int64_t task) {
+        weights_[task / members / slices].pack(task % members, task / members % slices, slices);
+      });
+    }
     std::vector<Team> teams;
     for (size_t i = 0; i < loops_.size(); ++i) teams.emplace_back(members);
     parallel(loops_.size() * members, [&](int64_t task) {
       Team::Member self(teams[task / members], task % members);
+      if (packs && !shares_weights()) {
+        self.phase([&](int member) { weights_[task / members].pack(member, 0, 1); });
+      }
       loops_[task / members].run(self, arguments...);
     });
   }
 
  private:
+  // Weights that fit a core's own cache are packed there sooner than they come from another's.
+  bool shares_weights() const {
+    return division_.slices > 1 && weights_[0].packed_bytes() > kOwnCacheBytes * division_.members;
+  }
+
   Division division_;
+  std::vector<typename Loop::Weights> weights_;
   std::vector<Loop> loops_;
+  bool has_run_ = false;
 };
 
 }  // namespace torch_ext::cpu

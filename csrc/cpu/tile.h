@@ -1,8 +1,6 @@
 // The innermost loop of a product: a few rows by a few strips, with the sums in registers.
 #pragma once
 
-#include <array>
-
 #include "cpu/dots.h"
 #include "cpu/gemm.h"
 
@@ -19,13 +17,14 @@ constexpr int widest_tile(int rows) {
 }
 
 template <class Dot>
-constexpr int kTallestTile = widest_tile<Dot>(kTileRows) > 1 ? kTileRows : kTileRows - 1;
+constexpr int kTallestTile = Dot::kMostRows - (widest_tile<Dot>(Dot::kMostRows) == 1);
 
 template <class T>
 struct Tile {
   RowList<const T> a;
   const Strip<T>* strips;
   RowList<T> c;
+  int rows;
   int64_t a_step, b_step;
   int64_t b_offset, words;  // the part of the depth to cover
   const T* ahead;           // this is prefetched at the pace of one strip
@@ -85,8 +84,10 @@ TE_INLINE void multiply_tile(const Tile<T>& tile) {
       Vec<T> b_line[kStrips];
       if (kRows > 1) {
         if (pass > 0) asm("" : "+r"(line));  // loading again is cheaper than keeping
-        TE_UNROLL for (int j = 0; j < kStrips; ++j) b_line[j] =
-            Dot::unpack(load(b[j] + line), pass);
+        TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+          b_line[j] = Dot::unpack(load(b[j] + line), pass);
+          if (kRows <= 3) pin(b_line[j]);  // or GCC loads it again for each row
+        }
       }
       TE_UNROLL for (int i = 0; i < kRows; ++i) {
         Word word;
@@ -141,9 +142,11 @@ TE_EXTENDED __attribute__((flatten)) void extended_tile(const Tile<float>& tile)
 template <class T>
 struct Tiles {
   using Kernel = void (*)(const Tile<T>&);
-  std::array<Kernel, kTileRows * kTileStrips> kernels;  // by rows, then strips
-  std::array<int, kTileRows> widest;
-  int tallest, passes, slab;
+  // By rows, then strips. The last rows' entries serve any taller tile too.
+  Kernel kernels[kTileRows][kTileStrips];
+  int widest[kTileRows];
+  int tallest, passes;
+  int slab, grain;  // the most words in one sum, and what a sum should be a multiple of
   // Converts `count` values of each row of A, with its factor for int8. Null if none is needed.
   void (*prepare)(int rows, RowList<const T> a, int64_t count, const float* scales, T* const* to);
 };
@@ -171,7 +174,7 @@ void prepare_rows(int rows, RowList<const float> a, int64_t count, const float* 
 template <class Dot, int... kIndex>
 constexpr auto make_tiles(std::integer_sequence<int, kIndex...>) {
   Tiles<typename Dot::Scalar> tiles{
-      {tile_kernel<Dot, kIndex>()...}, {}, kTallestTile<Dot>, Dot::kPasses, Dot::kSlab, nullptr};
+      {tile_kernel<Dot, kIndex>()...}, {}, kTallestTile<Dot>, Dot::kPasses, Dot::kSlab, 1, nullptr};
   for (int rows = 1; rows <= kTileRows; ++rows) tiles.widest[rows - 1] = widest_tile<Dot>(rows);
   if constexpr (Dot::kFormat != kFormatOf<typename Dot::Scalar>) tiles.prepare = prepare_rows<Dot>;
   return tiles;

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ def rerun(marks, kernels, subject="*", also=(), **environment):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert f"CPU kernels: {kernels}\n" in result.stdout
+    return result.stdout
 
 
 @pytest.mark.parametrize("name", ["portable", "avx2"])
@@ -37,6 +39,41 @@ def test_narrower_instruction_set(name):
 @pytest.mark.skipif(not library.dot_products(), reason="this process has none")
 def test_without_the_dot_products():
     rerun("kernels", library.INSTRUCTION_SET, "frozen", TORCH_EXT_DOT_PRODUCTS="0")
+
+
+@pytest.mark.skipif(library.INSTRUCTION_SET != "avx512", reason="the others cover this")
+def test_avx2_without_avx_vnni():
+    options = ["-k", "int8 and every_tile or saturates"]
+    environment = {"ATEN_CPU_CAPABILITY": "avx2", "TORCH_EXT_DOT_PRODUCTS": "0"}
+    rerun("kernels", "avx2", "frozen", options, **environment)
+
+
+@pytest.fixture(scope="module")
+def amx_model(tmp_path_factory):
+    if library.INSTRUCTION_SET != "avx512" or library.dot_products() != ["bfloat16", "int8"]:
+        pytest.skip("the model needs AVX-512 with BF16, and no real AMX")
+    if "cpuid_fault" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the model has to intercept CPUID")
+    model = tmp_path_factory.mktemp("amx") / "model.so"
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC"]
+    subprocess.run([*compiler, TESTS / "kernels/amx_model.cpp", "-o", model], check=True)
+    return str(model)
+
+
+@pytest.mark.parametrize("permission", ["grant", "refuse"])
+def test_amx_on_a_model(permission, amx_model):
+    chosen = "67 and bands or long_bfloat16"
+    if permission == "grant":
+        chosen += (
+            " or bands or spoils or saturates or lstm and (bfloat16_operands or teams and int8)"
+        )
+    # Python's own handler of faults would displace the model's.
+    options = ["-p", "no:faulthandler", "-k", chosen]
+    environment = {"LD_PRELOAD": amx_model, "AMX_MODEL": permission}
+    output = rerun("kernels and not cuda", "avx512", "[fs]*", options, **environment)
+    assert "CPU dot products: bfloat16, int8, AMX" in output
+    products = int(re.search(r"AMX model: (\d+) products", output)[1])
+    assert (products > 0) == (permission == "grant")
 
 
 @pytest.fixture(scope="module")

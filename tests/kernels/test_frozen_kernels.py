@@ -59,6 +59,12 @@ def far_from_ties(rows, depth):
     return values * torch.logspace(-3, 3, rows)[:, None]
 
 
+def check_product(rows, weight, dtype):
+    a, b = (rounded(each.double(), dtype, -1) for each in (rows, weight))
+    error = (product(rows, weight, dtype) - a @ b.T).abs()
+    assert (error <= 2e-6 * (a.abs() @ b.abs().T)).all()
+
+
 @every_dtype
 @pytest.mark.parametrize("depth", [1, 2, 3, 5, 31, 33, 64, 515, 2051])
 def test_every_tile_gives_the_product_of_the_rounded_operands(dtype, depth):
@@ -67,10 +73,24 @@ def test_every_tile_gives_the_product_of_the_rounded_operands(dtype, depth):
     for width in widths:
         weight = far_from_ties(width, depth)
         for height in heights:
-            rows = far_from_ties(height, depth)
-            a, b = (rounded(each.double(), dtype, -1) for each in (rows, weight))
-            error = (product(rows, weight, dtype) - a @ b.T).abs()
-            assert (error <= 2e-6 * (a.abs() @ b.abs().T)).all()
+            check_product(far_from_ties(height, depth), weight, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("depth", [15, 29, 64, 67, 160, 1100])
+def test_bands_of_many_rows(dtype, depth):
+    """Matrix tiles take 16 rows, 16 columns and 16 words of depth, and two of the first two."""
+    for height, width in [(4, 16), (9, 33), (16, 7), (17, 32), (32, 48), (33, 17), (71, 50)]:
+        check_product(far_from_ties(height, depth), far_from_ties(width, depth), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_a_column_spoils_no_other(dtype):
+    rows, weight = torch.randn(20, 38), torch.randn(48, 38)
+    clean = product(rows, weight, dtype)
+    weight[16:32] = torch.nan if dtype == torch.bfloat16 else 1e30
+    got = product(rows, weight, dtype)
+    assert torch.equal(got[:, :16], clean[:, :16]) and torch.equal(got[:, 32:], clean[:, 32:])
 
 
 @pytest.mark.parametrize("depth", [1, 3, 16, 33, 515, 4099])
@@ -83,9 +103,10 @@ def test_column_scales_undo_an_imbalance_exactly(depth, height):
 
 
 @pytest.mark.parametrize("depth", [4, 512, 513, MAX_INT8_DEPTH])
-def test_no_int8_sum_saturates(depth):
-    signs = torch.tensor([[1.0], [-1.0]]).expand(2, depth)
-    want = depth * torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+@pytest.mark.parametrize("pairs", [1, 4])
+def test_no_int8_sum_saturates(depth, pairs):
+    column = torch.tensor([[1.0], [-1.0]]).repeat(pairs, 1)
+    signs, want = column.expand(-1, depth), depth * column * column.T
     torch.testing.assert_close(product(signs, signs, torch.int8), want, rtol=1e-5, atol=0)
 
 

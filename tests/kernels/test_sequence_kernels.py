@@ -38,6 +38,12 @@ def test_bfloat16_operands_of_float32_tensors(name, steps, batch, size, device):
         check_against_reference(case.replace(operands=2), device, torch.float32, torch.bfloat16)
 
 
+def test_long_bfloat16_sums_of_weight_gradients(device, set_threads):
+    set_threads(1)
+    case = make_case("lstm", 2, steps=9, batch=61, sizes=(27,), form="dense", plain=True)
+    check_against_reference(case.replace(operands=2), device, torch.float32, torch.bfloat16)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("activation", NAMES)
 def test_activation_over_its_range(activation, dtype, device):

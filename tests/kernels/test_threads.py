@@ -27,6 +27,14 @@ def test_backward_over_several_spans(name, threads, steps, set_threads):
         check_against_reference(case, "cpu", torch.float64)
 
 
+@pytest.mark.parametrize("threads", [2, 6])
+def test_slices_share_large_weights(threads, set_threads):
+    set_threads(threads)
+    for seed in range(3):
+        case = make_case("lstm", seed, steps=4, batch=90, sizes=(190,), plain=True)
+        check_against_reference(case, "cpu", torch.float64)
+
+
 def test_thread_count_may_change_before_backward(set_threads):
     case = make_case("lstm", 1, steps=8, batch=30, sizes=(64,)).to("cpu", torch.float64)
     want = case.gradients(case.native())
