@@ -24,7 +24,7 @@ def decode(cell: Module, input: Tensor) -> tuple[Tensor]:
 
 def races(_: Shapes) -> Iterator[Race]:
     for name in ("RNNCell", "GRUCell", "LSTMCell"):
-        for size in (32, 64, 256, 512):
+        for size in (64, 256, 512):
             theirs = getattr(torch.nn, name)(size, size)
             cells = {"torch_ext": torch_ext.convert(theirs), "torch.nn": theirs}
             for batch in (1, 4, 16, 64):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ def _race(
 
 
 def layers(shapes: Shapes) -> Iterator[Race]:
-    for cell in ("RNN", *CELLS):
+    for cell in CELLS:
         for workload, shape in shapes.items():
             make, x = getattr(torch.nn, cell), shape.input()
             layer = make(shape.features, shape.hidden, bidirectional=shape.directions == 2)
@@ -64,7 +63,7 @@ def cells(_: Shapes) -> Iterator[Race]:
         return training(cell, x, partial(decoder.decode, cell))
 
     for name in ("RNNCell", "GRUCell", "LSTMCell"):
-        for batch, size in (*product((1, 16), (32, 64, 256)), (64, 512)):
+        for batch, size in ((1, 64), (16, 64), (1, 256), (16, 256), (64, 512)):
             cell, x = getattr(torch.nn, name)(size, size), torch.randn(decoder.STEPS, batch, size)
             race = partial(_race, workload=f"B {batch}, H {size}", theirs=cell, one_step=True)
             yield race(f"{name} inference", make=partial(infer, x))

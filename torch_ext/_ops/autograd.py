@@ -90,9 +90,9 @@ class _Forward(torch.autograd.Function):
             results = legacy_map(lambda *own: run(request, saved, *own, *tensors), grads)
         else:
             results = run(request, saved, *grads, *tensors)
-        if len(results) < len(tensors):
-            results = _spread(results, request.positions(tensors), [None] * len(tensors))
-        return None, *results
+        if len(results) == len(tensors) - (not request.wants[0]):  # none is missing in between
+            return (None, *results) if request.wants[0] else (None, None, *results)
+        return None, *_spread(results, request.positions(tensors), [None] * len(tensors))
 
     jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
 
