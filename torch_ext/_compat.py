@@ -318,6 +318,8 @@ def new_jagged(
 
 
 # For recording a cell's step.
+any_function_mode = _private("torch._C:_is_torch_function_mode_enabled")
+function_modes = _private("torch.overrides:_get_current_function_mode_stack")
 no_torch_function = _private("torch._C:DisableTorchFunction")
 running_node = _private("torch._C:_current_autograd_node")
 next_node_number = _private("torch._C._autograd:_get_sequence_nr")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat import transforms_active
+from torch_ext._in_step import in_step
 
 _LEVELS = 2**15
 
@@ -26,7 +27,8 @@ def zoneout_mask(rates: Sequence[float], shape: Sequence[int], device: torch.dev
 
 def _coins(rate: float, shape: Sequence[int], device: torch.device) -> Tensor:
     """Four from each random number, since the CPU's generator is slow beside a step."""
-    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():  # it has no such view
+    # Neither a step program nor ONNX has such a view.
+    if in_step() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()):
         return ~dropout_mask(rate, shape, device)
     *leading, width = shape
     words = torch.randint(2**63 - 1, (*leading, (width + 3) // 4), device=device)

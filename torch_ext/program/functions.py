@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_ext import _compat
+from torch_ext.program.layers import LAYERS
 from torch_ext.program.refusals import MIXES, READS_VALUE, Refusal
 
 
@@ -100,6 +101,7 @@ def _with_plain_attention(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {
+    **LAYERS,
     functional.one_hot: _one_hot,
     functional.group_norm: _group_norm,
     torch.group_norm: _group_norm,

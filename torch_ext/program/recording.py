@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 
 from torch_ext import _compat
+from torch_ext._in_step import StepMode
 from torch_ext.program import refusals, trees
 from torch_ext.program.batch_size import BatchSizes
 from torch_ext.program.functions import READERS, REWRITES
@@ -39,7 +39,7 @@ _SIZES = (Tensor.size, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
-class Recording(TorchFunctionMode):
+class Recording(StepMode):
     results: Results
 
     def __init__(self, cell: torch.nn.Module, signature: Signature, batch: int) -> None:

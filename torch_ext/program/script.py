@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.overrides import TorchFunctionMode
 
+from torch_ext._in_step import StepMode
 from torch_ext.program import refusals, trees
 from torch_ext.program.side_effects import Attribute
 
@@ -73,7 +73,7 @@ class _Changed(BaseException):
     pass
 
 
-class _Replay(TorchFunctionMode):
+class _Replay(StepMode):
     def __init__(self, script: Script) -> None:
         self._script, self._calls = script, iter(script.calls)
         self._statics: list[Any] = [None] * len(script.traits)

@@ -30,7 +30,7 @@ def function_of(cell: Cell) -> Callable[..., list[Tensor]]:
     return function
 
 
-def recur(cell: Cell, call: Call, loop: Loop) -> list[Tensor]:
+def recur(cell: Cell, call: Call, loop: Loop, in_form: Any = run_padded) -> list[Tensor]:
     def run(padded: Call) -> list[Tensor]:
         own = [_direction(cell, padded, d, loop) for d in range(cell.direction_count(padded))]
         finals, sequences = (zip(*parts, strict=True) for parts in zip(*own, strict=True))
@@ -38,7 +38,7 @@ def recur(cell: Cell, call: Call, loop: Loop) -> list[Tensor]:
         output = output if cell.returned(call) else output[..., :0]
         return [output, *map(torch.stack, finals), *others]
 
-    return run_padded(cell, call, run)
+    return in_form(cell, call, run)
 
 
 def python_loop(
@@ -62,7 +62,9 @@ def _direction(cell: Cell, call: Call, index: int, loop: Loop) -> tuple[list[Ten
         for given, width in zip(initial, widths, strict=True)
     ]
     fixed = {stem: w for stem, w in cell.directions(call)[index].items() if w is not None}
-    per_step = {"x": x, "live": live_steps(x.shape[0], call.lengths)}
+    per_step = {"x": x}
+    if call.lengths is not None:
+        per_step["live"] = live_steps(x.shape[0], call.lengths)
     if (reset := call.reset) is not None:
         # Whether the state starts again just before a step.
         per_step["cut"] = torch.cat([reset[1:], torch.zeros_like(reset[:1])]) if reverse else reset
@@ -104,7 +106,9 @@ def _prepare(
                 new = torch.where(now[f"keep {name}"], old, new)
             elif call.zoneout is not None:
                 new = call.zoneout[part] * old + (1 - call.zoneout[part]) * new
-            results[part] = torch.where(now["live"][:, None], new, states[part])
+            if "live" in now:
+                new = torch.where(now["live"][:, None], new, states[part])
+            results[part] = new
         return results
 
     return advance

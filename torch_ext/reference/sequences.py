@@ -38,6 +38,15 @@ def run_padded(operator: Operator, call: Call, run: Callable[[Call], list[Tensor
     return [result.to(call.input.dtype) for result in results]
 
 
+def run_dense(operator: Operator, call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
+    """`run_padded` for a dense batch without lengths, which then needs no masks."""
+    wide, time = widened(call), int(call.batch_first)
+    given = {name: getattr(wide, name) for name in operator.per_step}
+    own = {name: _each(lambda t: t.transpose(0, time), each) for name, each in given.items()}
+    results = (each.to(call.input.dtype) for each in run(wide._replace(**own, batch_first=False)))
+    return [r if operator.is_state(i) else r.transpose(0, time) for i, r in enumerate(results)]
+
+
 class Group(NamedTuple):
     """Sequences that are padded together. A dense batch that stays whole has no members or rows."""
 

@@ -12,10 +12,10 @@ from torch_ext.reference.sequences import run_padded
 
 def svdf(*args: Any, **named: Any) -> list[Tensor]:
     """`torch.ops.torch_ext.svdf` in plain PyTorch."""
-    return run_padded(SVDF, SVDF.Call(*args, **named), _padded)
+    return run_padded(SVDF, SVDF.Call(*args, **named), padded_svdf)
 
 
-def _padded(call: Call) -> list[Tensor]:
+def padded_svdf(call: Call) -> list[Tensor]:
     (w,), (state,) = SVDF.directions(call), call.states
     taps = w["weights_time"]
     filters, memory = taps.shape
@@ -27,7 +27,10 @@ def _padded(call: Call) -> list[Tensor]:
         past = state.unflatten(1, (filters, memory))[..., :-1]
     history = torch.cat([past, features], -1)
 
-    if call.reset is None:
+    if call.reset is None and call.lengths is None:  # within a Recurrent layer's step
+        windows = torch.stack([history.narrow(-1, step, memory) for step in range(steps)], -2)
+        filtered = (windows * taps[:, None]).sum(-1)
+    elif call.reset is None:
         # One more column, dropped again, since a convolution cannot give zero steps.
         filtered = F.conv1d(F.pad(history, (0, 1)), taps[:, None], groups=filters)[..., :-1]
     else:
@@ -45,6 +48,10 @@ def _padded(call: Call) -> list[Tensor]:
     if w["bias"] is not None:
         sums = sums + w["bias"]
 
-    newest = call.lengths[:, None, None] + torch.arange(memory - 1, device=history.device)
-    state = F.pad(history.gather(2, newest.expand(-1, filters, -1)), (0, 1)).flatten(1)
+    if call.lengths is None:
+        kept = history[..., steps:]
+    else:
+        newest = call.lengths[:, None, None] + torch.arange(memory - 1, device=history.device)
+        kept = history.gather(2, newest.expand(-1, filters, -1))
+    state = F.pad(kept, (0, 1)).flatten(1)
     return [decode(call.activation, 0, "identity")[0](sums), state]

@@ -166,6 +166,8 @@ def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = No
 def _bitwise(name: str) -> None:
     @rule(f"bitwise_{name}")
     def on_bools(*args: Any) -> Tensor:
+        if name == "and" and type(bit := args[1]) is int and bit > 0 and bit.bit_count() == 1:
+            return args[0] // bit % 2 * bit
         if torch.result_type(args[0], args[-1]) != torch.bool:
             raise Refusal(f"uses bitwise_{name} on integers, which is not fused", NOT_FUSED)
         return getattr(torch, f"logical_{name}")(*(tensor(each, args[0]) for each in args))

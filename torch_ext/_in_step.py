@@ -1,0 +1,13 @@
+"""Tells our layers when a `Recurrent` layer's cell calls them, so that they run no kernel."""
+
+from torch.overrides import TorchFunctionMode
+
+from torch_ext._compat import any_function_mode, function_modes
+
+
+class StepMode(TorchFunctionMode):
+    """Active while a cell is recorded or replayed."""
+
+
+def in_step() -> bool:
+    return any_function_mode() and any(isinstance(mode, StepMode) for mode in function_modes())
