@@ -320,11 +320,37 @@ def new_jagged(
 # For recording a cell's step.
 any_function_mode = _private("torch._C:_is_torch_function_mode_enabled")
 function_modes = _private("torch.overrides:_get_current_function_mode_stack")
+_pop_function_mode = _private("torch.overrides:_pop_mode_temporarily")
+FakeTensorMode = _private("torch._subclasses.fake_tensor:FakeTensorMode")
+NeedsValue = _private("torch._subclasses.fake_tensor:DataDependentOutputException")
 no_torch_function = _private("torch._C:DisableTorchFunction")
 running_node = _private("torch._C:_current_autograd_node")
 next_node_number = _private("torch._C._autograd:_get_sequence_nr")
 IS_ALL_TRUE = (_private("torch:_is_all_true"), _private("torch:Tensor._is_all_true"))
+_FOR_COMPILED_STEPS = (
+    "torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",
+    "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+    "torch._functorch.autograd_function:autograd_function_apply",
+)
+PATHS += _FOR_COMPILED_STEPS
 _dispatch_mode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def stands_for_float(placeholder: Any) -> bool:
+    """Dynamo passes a float that may change as a tensor, and reads it with `item`."""
+    number = getattr(placeholder.meta.get("example_value"), "item_memo", None)
+    return isinstance(number, torch.SymFloat) and number.node.has_hint()
+
+
+def for_compiled_steps() -> list[Any]:
+    """Looked up late, since they import dynamo."""
+    try:
+        return [pkgutil.resolve_name(path) for path in _FOR_COMPILED_STEPS]
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"Recurrent cannot be compiled with torch {torch.__version__} ({error}): wrap the "
+            "layer in torch.compiler.disable"
+        ) from error
 
 
 class DispatchMode(_dispatch_mode):
@@ -332,6 +358,14 @@ class DispatchMode(_dispatch_mode):
     def _should_skip_dynamo(cls) -> bool:
         """Or the first use would take a second to import dynamo."""
         return False
+
+
+@contextlib.contextmanager
+def outside_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in function_modes():
+            stack.enter_context(_pop_function_mode())
+        yield
 
 
 def node_number(node: Any) -> int:

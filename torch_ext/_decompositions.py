@@ -12,6 +12,9 @@ from torch_ext._ops import movement
 from torch_ext.cells.cell import Cell
 from torch_ext.cells.operator import Operator
 from torch_ext.frozen import _native
+from torch_ext.program import op as program_op
+from torch_ext.program import reference as program
+from torch_ext.program.call import Call
 from torch_ext.reference.recurrence import Named, Prepare, python_loop, recur
 from torch_ext.reference.scan import scan_loop
 
@@ -28,6 +31,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for name in _ops.BY_NAME if _native.AVAILABLE else ():
         table[getattr(torch.ops.torch_ext, f"_{name}_frozen").default] = _refuse_frozen
     return table | {
+        program_op.PUBLIC: _recurrent,
         movement.broadcast_to.public: reference.broadcast_to,
         movement.sum_to.public: _sum_to,
         movement.mask_offsets: _mask_offsets,
@@ -36,13 +40,23 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _sequence(operator: Operator, *args: Any, **named: Any) -> list[Tensor]:
-    call = operator.Call(*args, **named)
+def _check_lengths(input: Tensor, call: Any) -> None:
     if call.lengths is not None:
         dense = call.offsets is None
-        room = call.input.shape[int(call.batch_first)] if dense else call.offsets.diff()
+        room = input.shape[int(call.batch_first)] if dense else call.offsets.diff()
         fits = (call.lengths >= 0) & (call.lengths <= room)
         _compat.assert_async(fits.all(), "lengths must lie between 0 and the number of steps")
+
+
+def _recurrent(*args: Any, **named: Any) -> list[Tensor]:
+    call = Call(*args, **named)
+    _check_lengths(call.inputs[0], call)
+    return [result.contiguous() for result in program.run(call, _loop)]
+
+
+def _sequence(operator: Operator, *args: Any, **named: Any) -> list[Tensor]:
+    call = operator.Call(*args, **named)
+    _check_lengths(call.input, call)
     if isinstance(operator, Cell):
         results = recur(operator, call, _loop)
     else:
@@ -57,11 +71,12 @@ def _refuse_frozen(*args: Any) -> None:
 def _loop(
     prepare: Prepare, fixed: Named, per_step: Named, states: list[Tensor], kept: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if isinstance(per_step["x"].shape[0], int):
+    if isinstance(per_step["live"].shape[0], int):
         return python_loop(prepare, fixed, per_step, states, kept)
     # In torch 2.10, scan loses the gradient through a state that starts out needing none. A sum of
     # no elements ties the states to every operand.
-    zero = sum(tensor[:0].sum() for tensor in (per_step["x"], *fixed.values(), *states))
+    operands = (*per_step.values(), *fixed.values(), *states)
+    zero = sum(tensor[:0].sum() for tensor in operands if tensor.is_floating_point())
     return scan_loop(prepare, fixed, per_step, [state + zero for state in states], kept)
 
 

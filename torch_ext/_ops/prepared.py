@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from torch_ext._compat import any_autocast_enabled, in_forward_mode, transforms_active
+from torch_ext._in_step import in_step
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import reword
 
@@ -19,8 +20,8 @@ Varying = Callable[[int, Tensor], Mapping[str, Any]]
 
 
 def route(input: Tensor, weights: Sequence[Any] = (), states: Sequence[Any] = ()) -> int:
-    """Whether a compiler or torch.func must see the call, or autograd, or nobody."""
-    if is_compiling() or transforms_active():
+    """Whether a compiler, torch.func or a step's recording must see the call, or autograd."""
+    if is_compiling() or transforms_active() or in_step():
         return TRACED
     if (is_grad_enabled() or in_forward_mode()) and is_differentiated(input, *weights, *states):
         return RECORDED

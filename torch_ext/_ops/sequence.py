@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_ext import _compat
+from torch_ext._in_step import in_step
 from torch_ext._library import RULES
 from torch_ext._ops import autograd, fake, flops, precision, vmap
 from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
@@ -75,7 +76,7 @@ class SequenceOp:
         return as_sequence(self._trace, *args)
 
     def _trace(self, *args: Any) -> Sequence[Tensor]:
-        if torch.onnx.is_in_onnx_export():
+        if torch.onnx.is_in_onnx_export() and not in_step():
             return ONNX_WRITERS["sequence"](self.operator, self.operator.Call(*args))
         return self.public(*self.with_precision(*args))
 

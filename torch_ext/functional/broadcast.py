@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._checks import check_tensor
+from torch_ext._in_step import in_step
 from torch_ext._ops import movement
 from torch_ext._ops.common import ONNX_WRITERS
 
@@ -39,7 +40,7 @@ def broadcast_to(input: Tensor, shape: Shape, *, align: str = "left") -> Tensor:
     if not torch.compiler.is_compiling():
         if _is_plain(shape):
             return movement.broadcast_to(input, _infer_cached(input.shape, tuple(shape), align))
-    elif torch.onnx.is_in_onnx_export():
+    elif torch.onnx.is_in_onnx_export() and not in_step():
         return ONNX_WRITERS["broadcast_to"](input, shape, align)
     elif isinstance(shape, Tensor):
         carrier = _infer_at_run_time(input.shape, shape.detach(), align)

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch_ext import _compat
 from torch_ext._batch import Lengths
 from torch_ext._checks import checked_flag
-from torch_ext.program import op, results, tracing, trees
+from torch_ext._ops.common import NO_TORCHSCRIPT
+from torch_ext.program import results, running, tracing, trees
 from torch_ext.program.arguments import Arguments
 from torch_ext.program.loop import over_time
 from torch_ext.program.refusals import Refusal, StepError
@@ -60,12 +61,11 @@ class Recurrent(torch.nn.Module):
         arguments = Arguments(inputs, state, lengths, reset, reset_state, self.batch_first)
         if _compat.transforms_active() or _compat.in_forward_mode():
             return self._under_transform(arguments)
-        cell = self.cell
-        signature = arguments.signature(cell)
-        step, statics = tracing.current_step(cell, signature)
-        return arguments.results(
-            step, signature, op.run(arguments.call(step, statics, self.reverse))
-        )
+        if torch.compiler.is_dynamo_compiling():
+            from torch_ext.program import compiled  # it imports dynamo, which takes a second
+
+            return arguments.wrap(*compiled.run(self.cell, arguments, self.reverse))
+        return arguments.wrap(*running.run(self.cell, arguments, self.reverse))
 
     def explain(self, inputs: Any, state: Any) -> str:
         """What runs before, in and after the time loop, by the lines of the cell's source."""
@@ -77,11 +77,14 @@ class Recurrent(torch.nn.Module):
             f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name)
         )
 
+    def __prepare_scriptable__(self) -> "Recurrent":
+        raise RuntimeError(NO_TORCHSCRIPT)
+
     def _under_transform(self, arguments: Arguments) -> tuple[Any, Any]:
         """torch.func and forward mode need to see each operation, so they get the cell's own."""
         forms = []
 
-        def advance(frames: list[Tensor], states: list[Tensor], *_: Tensor) -> Any:
+        def advance(frames: list[Tensor], states: list[Tensor], *_: Any) -> Any:
             x = trees.unflatten(arguments.input_form, iter(frames))
             result = self.cell(x, trees.unflatten(arguments.state_form, iter(states)))
             try:
@@ -92,9 +95,7 @@ class Recurrent(torch.nn.Module):
             forms.append(trees.flatten(output, leaves))
             return leaves, new
 
-        layout = {key: value for key, value in arguments.batch.layout.items() if key != "longest"}
+        layout = {key: value for key, value in arguments.layout.items() if key != "longest"}
         given = arguments.inputs, arguments.states, arguments.restarts
         outputs, finals = over_time(advance, *given, self.reverse, **layout)
-        return arguments.wrap(
-            forms[0], outputs, [arguments.batch.unsort(each, 0) for each in finals]
-        )
+        return arguments.wrap(forms[0], outputs, finals)

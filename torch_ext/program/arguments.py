@@ -1,23 +1,20 @@
 """Takes a `Recurrent` layer's arguments apart for the op, and puts its results together."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import CallError, check_tensor
 from torch_ext._compat import any_autocast_enabled
-from torch_ext._ops import precision
 from torch_ext.program import trees
-from torch_ext.program.call import Call
+from torch_ext.program.leaves import Leaves
 from torch_ext.program.recording import Signature
 from torch_ext.program.tracing import Step
 
 
-class Arguments:
+class Arguments(Leaves):
     """The leaves, with packed input's states in the order of its rows."""
 
     def __init__(
@@ -37,7 +34,7 @@ class Arguments:
             if not leaves:
                 raise TypeError(f"{name} must hold at least one tensor, got {trees.describe(tree)}")
         batch = self.batch = Batch(given[0], lengths, reset, batch_first, True, None)
-        self.inputs = [batch.values]
+        self.inputs, self.layout = [batch.values], batch.layout
         if len(given) > 1:
             names = trees.paths(self.input_form, "inputs")
             self.inputs += [
@@ -103,84 +100,20 @@ class Arguments:
                 )
         return leaves
 
-    def signature(self, cell: torch.nn.Module) -> Signature:
-        device, grad_enabled, leading = self.inputs[0].device, torch.is_grad_enabled(), self.leading
-        autocast = any_autocast_enabled() and torch.is_autocast_enabled(device.type)
-        inputs = [
-            (x.shape[leading:], x.dtype, grad_enabled and x.requires_grad) for x in self.inputs
-        ]
-        states = [
-            (
-                x.shape[1:],
-                x.dtype,
-                grad_enabled and (x.requires_grad or (y is not None and y.requires_grad)),
-            )
-            for x, y in zip(self.states, self.restarts, strict=True)
-        ]
-        if autocast:
-            inputs, states = ([(s, _widened(d), r) for s, d, r in own] for own in (inputs, states))
-        forms = self.input_form, self.state_form
-        return Signature(
-            *forms, tuple(inputs), tuple(states), device, grad_enabled, autocast, cell.training
-        )
-
-    def call(self, step: Step, statics: list[Tensor], reverse: bool) -> Call:
-        dtype, results = step.dtype, step.results
-        inputs = [self._features(each, dtype) for each in self.inputs]
-        states = [each if each.dtype is dtype else each.to(dtype) for each in self.states]
-        restarts = [self.restarts[place] for place in results.carried]
-        first, seed, operands = inputs[0], None, precision.OWN
-        if step.has_noise:
-            seed = torch.randint(1 << 62, (), device=first.device)
-        if first.is_cuda or any_autocast_enabled() or self.inputs[0].dtype is not dtype:
-            operands = self._operands(first)
-        return Call(
-            step.program,
-            inputs,
-            [states[place] for place in results.carried],
-            [states[place] for place in results.constants],
-            step.operands(statics),
-            [each if each is None else each.to(dtype) for each in restarts],
-            seed,
-            reverse=reverse,
-            operands=operands,
-            **self.batch.layout,
-        )
-
-    def _features(self, leaf: Tensor, dtype: torch.dtype) -> Tensor:
-        if leaf.dim() != self.leading + 1 or not leaf.shape[-1]:
-            leading, width = leaf.shape[: self.leading], math.prod(leaf.shape[self.leading :])
-            leaf = leaf.reshape(*leading, width) if width else leaf.new_zeros((*leading, 1))
-        return leaf if leaf.dtype is dtype else leaf.to(dtype)
-
-    def _operands(self, first: Tensor) -> int:
-        """Products take the autocast type, or the half type that the state has."""
-        operands = precision.autocast(first, [], [])[3]
-        if operands == precision.OWN and first.dtype == torch.float32:
-            dtypes = {each.dtype for each in self.states if each.is_floating_point()}
-            if len(dtypes) == 1:
-                operands = precision.HALF_TYPES.get(dtypes.pop(), operands)
-        return precision.on_cuda(first, operands) if first.is_cuda else operands
-
     def results(
         self, step: Step, signature: Signature, tensors: Sequence[Tensor]
     ) -> tuple[Any, Any]:
-        results, outputs, finals = step.results, [], list(self.given_states)
-        for (shape, dtype), output in zip(results.leaves, tensors, strict=False):
-            if len(shape) != 1:
-                output = output.view(*output.shape[:-1], *shape)
-            outputs.append(output if output.dtype is dtype else output.to(dtype))
-        for place, final in zip(results.carried, tensors[len(outputs) :], strict=True):
-            dtype = signature.states[place][1]
-            finals[place] = self.batch.unsort(final if final.dtype is dtype else final.to(dtype), 0)
-        return self.wrap(results.form, outputs, finals)
+        return self.wrap(step.results.form, *self.shaped(step, signature, tensors))
 
     def wrap(
         self, form: trees.Form, outputs: list[Tensor], finals: list[Tensor]
     ) -> tuple[Any, Any]:
-        wrapped = map(self.batch.wrap, outputs)
-        return trees.unflatten(form, wrapped), trees.unflatten(self.state_form, iter(finals))
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in precision.HALF_TYPES else dtype
+        batch = self.batch
+        if batch.packed:
+            finals = [
+                given if final is state else batch.unsort(final, 0)
+                for given, state, final in zip(self.given_states, self.states, finals, strict=True)
+            ]
+        if batch.packed or batch.jagged:
+            outputs = [batch.wrap(each) for each in outputs]
+        return trees.unflatten(form, iter(outputs)), trees.unflatten(self.state_form, iter(finals))

@@ -21,7 +21,7 @@ def record_backward(
     nodes = _nodes_behind(each.grad_fn for each in ends)
     functions = [node for node in nodes if isinstance(node, BackwardCFunction)]
     direct = _statics_given_to(functions, nodes, tape, read)
-    if not (any(wanted) or direct or any(each.requires_grad for each in tape.statics)):
+    if not (any(wanted) or direct or any(each.requires_grad for each in tape.stand_ins.values())):
         return False
     tape.backward = True
     tape.add("backward", ())

@@ -1,5 +1,6 @@
 """A step over time in plain PyTorch, for any batch form: lengths, resets and both directions."""
 
+import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat
+from torch_ext.reference.recurrence import Loop, Named, python_loop
 from torch_ext.reference.sequences import Group, groups_of, join_states, unpad
 
-# Takes a frame of each input, the states, and each row's sequence and time. Gives the outputs and
-# the new states.
-Advance = Callable[[list[Tensor], list[Tensor], Tensor, Tensor], tuple[list[Tensor], list[Tensor]]]
+# Takes a frame of each input, the states, the shared tensors, and each row's sequence and time.
+# Gives the outputs and the new states.
+Advance = Callable[..., tuple[list[Tensor], list[Tensor]]]
 
 
 def over_time(
@@ -26,6 +28,8 @@ def over_time(
     batch_sizes: Tensor | None = None,
     reset: Tensor | None = None,
     batch_first: bool = False,
+    shared: Sequence[Tensor] = (),  # a traced loop's body may use no tensor that it is not given
+    loop: Loop = python_loop,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the final states. A state that a step returns unchanged is never reset."""
     leading = inputs[0].shape[: 2 if offsets is None and batch_sizes is None else 1]
@@ -43,10 +47,10 @@ def over_time(
         if cuts is not None and reverse:
             cuts = torch.cat([cuts[1:], torch.zeros_like(cuts[:1])])
         first, fresh = ([_members(group, each) for each in kind] for kind in (states, restarts))
-        parts.append(_run(advance, group, frames, cuts, first, fresh, reverse))
+        parts.append(_run(advance, loop, group, frames, cuts, first, fresh, shared, reverse))
     outputs = []
     for own in zip(*(part[0] for part in parts), strict=True):
-        flat = [each.reshape(*each.shape[:2], each.shape[2:].numel()) for each in own]
+        flat = [each.reshape(*each.shape[:2], math.prod(each.shape[2:])) for each in own]
         output = unpad(groups, flat, batch).to(own[0].dtype)
         outputs.append(output.reshape((*leading, *own[0].shape[2:])))
     finals = zip(*(part[1] for part in parts), strict=True)
@@ -58,7 +62,10 @@ def _members(group: Group, tensor: Tensor | None) -> Any:
 
 
 def _where(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(mask.reshape(*mask.shape, *[1] * (a.dim() - mask.dim())), a, b)
+    mask = mask.reshape(*mask.shape, *[1] * (a.dim() - mask.dim()))
+    if a.dtype == torch.bool:  # ONNX Runtime has no Where for those
+        return (mask & a) | (~mask & b)
+    return torch.where(mask, a, b)
 
 
 def _padded(group: Group, tensor: Tensor, batch: Any) -> Tensor:
@@ -73,35 +80,55 @@ def _padded(group: Group, tensor: Tensor, batch: Any) -> Tensor:
 
 def _run(
     advance: Advance,
+    loop: Loop,
     group: Group,
     frames: list[Tensor],
     cuts: Tensor | None,
     states: list[Tensor],
     restarts: list[Tensor | None],
+    shared: Sequence[Tensor],
     reverse: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    steps, count = group.live.shape
-    sequences = (
-        torch.arange(count, device=group.live.device) if group.members is None else group.members
-    )
-    changes = [True] * len(states)
-    history: list[list[Tensor]] = []
-    if cuts is not None or not steps:  # to learn the outputs' shapes, and which states are constant
-        now = [each[0].clone() if steps else each.new_zeros(each.shape[1:]) for each in frames]
-        given = [state.clone() for state in states]
-        blanks, new = advance(now, given, sequences, sequences * 0)
-        changes = [a is not b or _compat.version(a) > 0 for a, b in zip(given, new, strict=True)]
-        if not steps:
-            return [each.new_zeros((0, *each.shape)) for each in blanks], states
-    for t in reversed(range(steps)) if reverse else range(steps):
-        given = [state.clone() for state in states]  # a step may change them in place
-        for place, restart in enumerate(restarts) if cuts is not None else ():
-            if changes[place]:
-                fresh = torch.zeros_like(given[place]) if restart is None else restart
-                given[place] = _where(cuts[t], fresh, given[place])  # type: ignore[index]
-        now = [each[t].clone() for each in frames]
-        outputs, new = advance(now, given, sequences, torch.full_like(sequences, t))
-        states = [_where(group.live[t], a, b) for a, b in zip(new, states, strict=True)]
-        history.append(outputs)
-    ordered = history[::-1] if reverse else history
-    return [torch.stack(own) for own in zip(*ordered, strict=True)], states
+    (steps, count), device = group.live.shape, group.live.device
+    sequences = torch.arange(count, device=device) if group.members is None else group.members
+    # One step apart shows the outputs' shapes, and which states are constant.
+    given = [state.clone() for state in states]
+    trial = [each[:1].sum(0, dtype=each.dtype) for each in frames]
+    blanks, new = advance(trial, given, shared, sequences, sequences * 0)
+    carried = [i for i, each in enumerate(given) if new[i] is not each or _compat.version(each)]
+
+    per_step = {"live": group.live, "time": torch.arange(steps, device=device)}
+    per_step |= _named("frame", frames) | ({} if cuts is None else {"cut": cuts})
+    fixed = {"sequences": sequences} | _named("shared", shared) | _named("restart", restarts)
+    fixed |= _named("constant", [None if i in carried else s for i, s in enumerate(states)])
+
+    def prepare(fixed: Named) -> Callable[[list[Tensor], Named], list[Tensor]]:
+        def step(before: list[Tensor], now: Named) -> list[Tensor]:
+            old = dict(zip(carried, before[len(blanks) :], strict=True))
+            # Copies, since a step may change its arguments in place.
+            given = [old.get(i, fixed.get(f"constant {i}")).clone() for i in range(len(states))]  # type: ignore[union-attr]
+            for i in carried if "cut" in now else ():
+                fresh = fixed.get(f"restart {i}", torch.zeros_like(given[i]))
+                given[i] = _where(now["cut"], fresh, given[i])
+            outputs, new = advance(
+                [now[f"frame {i}"].clone() for i in range(len(frames))],
+                given,
+                [fixed[f"shared {i}"] for i in range(len(shared))],
+                fixed["sequences"],
+                now["time"].expand_as(fixed["sequences"]),
+            )
+            return [*outputs, *(_where(now["live"], new[i], old[i]) for i in carried)]
+
+        return step
+
+    if reverse:
+        per_step = {name: each.flip(0) for name, each in per_step.items()}
+    first = [*map(torch.zeros_like, blanks), *(states[i] for i in carried)]
+    last, outputs = loop(prepare, fixed, per_step, first, len(blanks))
+    finals = dict(zip(carried, last[len(blanks) :], strict=True))
+    outputs = [each.flip(0) for each in outputs] if reverse else outputs
+    return outputs, [finals.get(i, state) for i, state in enumerate(states)]
+
+
+def _named(name: str, tensors: Sequence[Tensor | None]) -> Named:
+    return {f"{name} {i}": each for i, each in enumerate(tensors) if each is not None}

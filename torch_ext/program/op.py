@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_ext import _compat
 from torch_ext._library import RULES
-from torch_ext._ops.autograd import is_differentiated, refuse_forward_mode
-from torch_ext._ops.common import native_op, runner
+from torch_ext._ops.autograd import is_differentiated, may_differentiate, refuse_forward_mode
+from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
 from torch_ext._ops.vmap import any_legacy_batched, legacy_map
 from torch_ext.program import reference
 from torch_ext.program.call import Call
@@ -74,12 +74,15 @@ _infer, _forward, _backward = map(runner, _PRIVATE)
 
 def run(call: Call) -> Sequence[Tensor]:
     """The outputs, and then the final states."""
-    if torch.compiler.is_compiling():
-        return PUBLIC(*call)
     tensors = call.tensors()
     if is_differentiated(*tensors):
         return _Recorded.apply(call, *tensors)
     return _infer(*call)
+
+
+def trace(call: Call) -> Sequence[Tensor]:
+    """`run` under a tracer."""
+    return ONNX_WRITERS["recurrent"](call) if torch.onnx.is_in_onnx_export() else PUBLIC(*call)
 
 
 class _Recorded(torch.autograd.Function):
@@ -110,14 +113,37 @@ class _Recorded(torch.autograd.Function):
     jvp = staticmethod(refuse_forward_mode)  # type: ignore[assignment]
 
 
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_infer(*call))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError(
+            "this Recurrent layer was exported without its gradients: export it with grad mode on "
+            "and strict=False, and see the reason that it gives"
+        )
+
+
 def _autograd_kernel(keys: Any, *args: Any) -> Sequence[Tensor]:
     tensors = (call := Call(*args)).tensors()
     if is_differentiated(*tensors):
-        return list(_Recorded.apply(call, *tensors))
+        is_forward_only = not any(node.backward for node in describe(call.program).graph.nodes)
+        if not is_forward_only or torch.compiler.is_compiling():
+            return list(_Recorded.apply(call, *tensors))
+        return list(_ForwardOnly.apply(call, *tensors))
     return _compat.call_below_autograd(PUBLIC, keys, *args)
 
 
+def _under_transform(*args: Any) -> Sequence[Tensor]:
+    call = Call(*args)
+    if may_differentiate():
+        reference.refuse_custom_gradient(call)
+    return reference.recurrent(*call)
+
+
 RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
-RULES.impl(PUBLIC, lambda *args: reference.recurrent(*args), "FuncTorchDynamicLayerFrontMode")
+RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
 for _op in _PRIVATE:
     RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")

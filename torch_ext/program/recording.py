@@ -1,7 +1,7 @@
 """Calls a cell once on a small batch, and keeps a tape of its step and a script of its calls."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch_ext.program import refusals, trees
 from torch_ext.program.batch_size import BatchSizes
 from torch_ext.program.functions import READERS, REWRITES
 from torch_ext.program.gradients import record_backward
+from torch_ext.program.hidden import HiddenStatics
 from torch_ext.program.refusals import READS_VALUE, Refusal
 from torch_ext.program.results import Results, read_results
 from torch_ext.program.script import RUN, Call, Script, Static, traits
@@ -33,6 +34,7 @@ class Signature(NamedTuple):
     grad_enabled: bool
     autocast: bool
     training: bool
+    every_gradient: bool = False  # also of statics that need none now
 
 
 _SIZES = (Tensor.size, Tensor.shape.__get__)  # type: ignore[attr-defined]
@@ -42,8 +44,11 @@ _HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-at
 class Recording(StepMode):
     results: Results
 
-    def __init__(self, cell: torch.nn.Module, signature: Signature, batch: int) -> None:
-        self.tape = Tape(batch, signature.autocast)
+    def __init__(
+        self, cell: torch.nn.Module, signature: Signature, batch: int, is_traced: bool = False
+    ) -> None:
+        self.tape = Tape(batch, signature.autocast, signature.every_gradient)
+        self.hidden = HiddenStatics(signature.device) if is_traced else None
         self.signature, self.batch_sizes = signature, BatchSizes(batch)
         self.has_custom_gradient = self._has_aliases = False
         self.read: dict[int, Tensor] = {}  # the statics that any call took, by their ids
@@ -64,6 +69,7 @@ class Recording(StepMode):
         with ExitStack() as stack:
             for context in (
                 _compat.outside_tracing,
+                _compat.outside_function_modes if is_traced else nullcontext,
                 lambda: torch.inference_mode(False),
                 lambda: torch.set_grad_enabled(signature.grad_enabled),
                 lambda: saved_tensors_hooks(self._pack, self._unpack),
@@ -119,6 +125,8 @@ class Recording(StepMode):
     # These two keep the caller's hooks, such as checkpointing's, from seeing a recording.
     def _pack(self, tensor: Tensor) -> Any:
         with _compat.no_torch_function(), self.tape.paused():
+            if self.hidden and self.tape.index_of(tensor) is None:
+                self.hidden.saved.append(tensor)
             is_result = tensor.grad_fn is not None and self.tape.index_of(tensor) is not None
             kept = tensor.detach() if is_result else tensor  # a result would keep itself alive
             vars(kept).update(vars(tensor))
@@ -138,6 +146,10 @@ class Recording(StepMode):
         tape, kwargs = self.tape, kwargs or {}
         if tape.busy:
             return func(*args, **kwargs)
+        if self.hidden:
+            self.read.update({id(each): each for each in self.hidden.foreign((args, kwargs))})
+            with tape.paused():
+                args, kwargs = map_tensors(self.hidden.double, (args, kwargs))
         given = list(tensors_in((args, kwargs)))
         statics = [each for each in given if tape.index_of(each) is None]
         if any(torch.nn.parameter.is_lazy(each) for each in statics):
@@ -147,7 +159,7 @@ class Recording(StepMode):
         grad_enabled = torch.is_grad_enabled()
         if len(statics) == len(given):
             tape.drew_static_noise = False
-            result = func(*args, **kwargs)
+            result = self.hidden.run(func, args, kwargs) if self.hidden else func(*args, **kwargs)
             if not any(map(tape.has_batch_dim, tensors_in(result))):
                 if tape.drew_static_noise:
                     raise Refusal(
@@ -156,6 +168,8 @@ class Recording(StepMode):
                     )
                 if list(tensors_in(result)):
                     self.lines_in_torch.update(filter(None, [refusals.running_source()]))
+                if self.hidden:
+                    self.hidden.keep(func, args, kwargs, result)
                 expected = self._expected((args, kwargs), takes_operands=False)
                 self._calls.append(Call(func, expected[0], expected[1], grad_enabled, RUN))
                 return result

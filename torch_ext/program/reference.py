@@ -1,17 +1,20 @@
 """A step program's forward pass in plain PyTorch, which defines what the kernels must compute and
 supplies second derivatives."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ext import _compat
 from torch_ext.program import graph
 from torch_ext.program.call import Call
 from torch_ext.program.graph import Loops, Node, Use
 from torch_ext.program.loop import over_time
 from torch_ext.program.native import describe
+from torch_ext.reference.recurrence import Loop, python_loop
 
 _WORD = (1 << 32) - 1
 
@@ -28,80 +31,106 @@ _MAPS: dict[str, Callable[..., Tensor]] = {
 
 
 def recurrent(*args: Any, **named: Any) -> list[Tensor]:
-    """`torch.ops.torch_ext.recurrent`, whose requirements it does not check."""
-    call = Call(*args, **named)
-    nodes = describe(call.program).graph.nodes
-    sinks = [node for node in nodes if node.op in ("output", "next")]
-    count = len(call.states)
+    """`torch.ops.torch_ext.recurrent` in plain PyTorch, whose requirements it does not check."""
+    return run(Call(*args, **named), python_loop)
 
-    def advance(frames: Any, states: Any, sequences: Tensor, times: Tensor) -> Any:
+
+def run(call: Call, loop: Loop) -> list[Tensor]:
+    """With no seed, noise comes from torch's generator."""
+    nodes, count = describe(call.program).graph.nodes, len(call.states)
+    sinks = sorted((n for n in nodes if n.op in ("output", "next")), key=lambda n: n.slot)
+    needed = graph.in_order(sinks)
+    in_loop = [node for node in needed if node.scope == graph.ROW or node in sinks]
+    uniform: dict[Node, Tensor] = {}
+    ports = {"input": call.inputs, "static": [each.reshape(1, -1) for each in call.statics]}
+    evaluate([n for n in needed if n.scope == graph.UNIFORM and n not in sinks], uniform, ports)
+    read = [*{use.node: None for node in in_loop for use in node.operands if use.node in uniform}]
+
+    def advance(frames: Any, states: Any, shared: Any, sequences: Tensor, times: Tensor) -> Any:
+        values, seed = dict(zip(read, shared, strict=False)), [*shared[len(read) :], None][0]
         ports = {"input": frames, "state": states[:count], "constant": states[count:]}
-        values = evaluate(graph.in_order(sinks), ports, call.statics, (call.seed, sequences, times))
+        evaluate(in_loop, values, ports, (seed, sequences, times))
         outputs, new = (
-            [
-                values[n].expand(len(times), -1)
-                for n in sorted(sinks, key=lambda n: n.slot)
-                if n.op == op
-            ]
+            [values[n].expand(times.shape[0], -1).clone() for n in sinks if n.op == op]
             for op in ("output", "next")
         )
-        return outputs, [each.clone() for each in new] + states[count:]
+        return outputs, new + states[count:]
 
     def flat(tensor: Any) -> Any:
-        return None if tensor is None else tensor.reshape(len(tensor), tensor.shape[1:].numel())
+        width = 0 if tensor is None else math.prod(tensor.shape[1:])
+        return None if tensor is None else tensor.reshape(tensor.shape[0], width)
 
     states = [flat(each) for each in (*call.states, *call.constants)]
     restarts = [flat(each) for each in call.restarts]
-    outputs, finals = over_time(advance, call.inputs, states, restarts, call.reverse, *call[7:12])
+    shared = [uniform[node] for node in read] + ([] if call.seed is None else [call.seed])
+    outputs, finals = over_time(
+        advance,
+        call.inputs,
+        states,
+        restarts,
+        call.reverse,
+        *call[7:12],
+        shared,
+        loop,  # type: ignore[call-arg]
+    )
     return outputs + [new.reshape(old.shape) for new, old in zip(finals, call.states, strict=False)]
+
+
+def refuse_custom_gradient(call: Call) -> None:
+    if describe(call.program).graph.has_custom_gradient:
+        raise RuntimeError(
+            "Recurrent has no second derivative for a cell with an autograd.Function or a gradient "
+            "hook: use torch.func on the layer itself, or write the surrogate gradient with detach"
+        )
 
 
 def gradients(call: Call, places: Sequence[int], grads: Sequence[Tensor | None]) -> Any:
     """Of the call's tensors at those places, in a form that can be differentiated again."""
-    if describe(call.program).graph.has_custom_gradient:
-        raise RuntimeError(
-            "Recurrent has no second derivative for a cell with an autograd.Function or a gradient "
-            "hook: use torch.func, or write the surrogate gradient with detach"
-        )
+    refuse_custom_gradient(call)
     tensors = list(call.tensors())
 
-    def run(*variables: Tensor) -> list[Tensor]:
+    def of(*variables: Tensor) -> list[Tensor]:
         for place, variable in zip(places, variables, strict=True):
             tensors[place] = variable
         return recurrent(*call.with_tensors(tensors))
 
     with torch.autocast(tensors[0].device.type, enabled=False):
-        results, pull_back = torch.func.vjp(run, *(tensors[place] for place in places))[:2]
+        results, pull_back = torch.func.vjp(of, *(tensors[place] for place in places))[:2]
         pairs = zip(grads, results, strict=True)
         return pull_back([torch.zeros_like(result) if g is None else g for g, result in pairs])
 
 
 def evaluate(
-    nodes: Sequence[Node], ports: dict[str, Any], statics: Sequence[Tensor], place: Any
-) -> dict[Node, Tensor]:
-    """Each node as [B, width], or as [1, width] if all sequences share it."""
+    nodes: Sequence[Node], values: dict[Node, Tensor], ports: dict[str, Any], place: Any = ()
+) -> None:
+    """Adds each node to `values`, as [B, width], or as [1, width] if all sequences share it."""
     like = ports["input"][0]
-    values: dict[Node, Tensor] = {}
     for node in nodes:
         op = node.op
         if op in ports:
             value = ports[op][node.slot]
-        elif op == "static":
-            value = statics[node.slot].reshape(1, -1)
         elif op == "numbers":
-            value = like.new_tensor([node.numbers])
+            value = _numbers(node, like)
         elif op == "noise":
             value = _noise(node, *place)
         elif op == "concat":
             parts = [values[use.node] for use in node.operands]
-            rows = len(like) if node.scope == graph.ROW else 1
+            rows = like.shape[0] if node.scope == graph.ROW else 1
             value = torch.cat([part.expand(rows, -1) for part in parts], 1)
         else:
             value = _combine(
                 node, *(_read(values[use.node], use, node.loops) for use in node.operands)
             )
         values[node] = value.to(like.dtype)
-    return values
+
+
+def _numbers(node: Node, like: Tensor) -> Tensor:
+    """As torch.tensor makes them, but without its `detach_`, which no decomposition may hold."""
+    if node.width == 1:
+        return like.new_full((1, 1), node.numbers[0])
+    with _compat.outside_tracing():
+        numbers = torch.tensor([node.numbers], dtype=like.dtype, device=like.device)
+    return torch.ops.aten.lift_fresh_copy(numbers)
 
 
 def _read(value: Tensor, use: Use, loops: Loops) -> Tensor:
@@ -137,15 +166,16 @@ def _combine(node: Node, *operands: Tensor) -> Tensor:
     elif op == "cumsum":
         result = a.expand(-1, *node.loops).cumsum(2)
     elif op == "take":
-        rows = len(operands[1]) if operands[1].shape[0] != 1 else len(a)
+        rows = torch.broadcast_shapes(a.shape[:1], operands[1].shape[:1])[0]
         index = operands[1].long().expand(rows, outer, 1, inner)
-        if a.shape[:2] == (1, 1):  # a table that all share, whose gradient must not be expanded
+        # A table that all share, whose gradient must not be expanded.
+        if node.operands[0].node.scope == graph.UNIFORM and a.shape[1] == 1:
             result = a[0, 0].expand(depth, inner)[index[:, :, 0, 0]]
         else:
             result = a.expand(rows, *node.loops).gather(2, index)
     elif op == "put":
         terms, index = torch.broadcast_tensors(a.expand(-1, outer, 1, inner), operands[1].long())
-        result = a.new_zeros(len(terms), depth, inner).scatter_add(
+        result = a.new_zeros(terms.shape[0], depth, inner).scatter_add(
             1, index[:, :, 0], terms[:, :, 0]
         )
     elif op in graph.SINKS:
@@ -162,7 +192,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def _noise(node: Node, seed: Tensor, sequences: Tensor, times: Tensor) -> Tensor:
+def _noise(node: Node, seed: Tensor | None, sequences: Tensor, times: Tensor) -> Tensor:
+    if seed is None:
+        return torch.rand(times.shape[0], node.width, device=times.device)
     first = _mix(_mix(_mix(seed ^ node.slot) + sequences) + times)
     second = _mix(_mix(_mix((seed >> 32) + times) ^ sequences) + node.slot)
     index = torch.arange(node.width, device=seed.device)

@@ -86,8 +86,9 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 class Tape(_compat.DispatchMode):
     _serials = itertools.count()
 
-    def __init__(self, batch: int, widens_halves: bool) -> None:
+    def __init__(self, batch: int, widens_halves: bool, every_gradient: bool) -> None:
         super().__init__()
+        self._every_gradient = every_gradient
         self.batch, self._widens_halves, self._serial = batch, widens_halves, next(self._serials)
         self.entries: list[Entry] = []
         self.sources: list[Source | None] = []
@@ -155,7 +156,8 @@ class Tape(_compat.DispatchMode):
                 if leaf.numel():
                     self.add("static", (len(self.statics), order), leaf)
                     self.statics.append(static)
-                    leaf.requires_grad = static.requires_grad
+                    is_forced = self._every_gradient and dtype.is_floating_point
+                    leaf.requires_grad = static.requires_grad or is_forced
                 else:
                     self.add("full", (0, None), leaf)
                     self.made[id(static)] = static  # keeps the id taken

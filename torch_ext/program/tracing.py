@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from torch_ext.program.tape import Entry, Number, Tape, memory_order
 
 _KEPT_TEMPLATES, _KEPT_STEPS = 64, 16
 _SMALL_BATCH, _RARE_BATCH = 3, 37
+Record = Callable[[int], Recording]  # takes a batch size
 
 
 @dataclass
@@ -52,6 +53,7 @@ _templates: dict[Any, graph.Template] = {}  # by tape
 _lock = threading.RLock()  # recording changes the cell for a moment
 
 
+@_compat.never_compiled
 def current_step(cell: torch.nn.Module, signature: Signature) -> tuple[Step, list[Tensor]]:
     """The step as the cell takes it now, and its statics."""
     known = _steps.get(cell)
@@ -71,6 +73,18 @@ def current_step(cell: torch.nn.Module, signature: Signature) -> tuple[Step, lis
             raise refusal.error(cell) from None
         _remember(_steps.setdefault(cell, {}), signature, step, _KEPT_STEPS)
     return step, statics
+
+
+def graph_step(cell: torch.nn.Module, signature: Signature) -> tuple[Step, list[Tensor]]:
+    """`current_step` under a tracer, which sees only how the cell computes its statics."""
+    with _lock:
+        try:
+            recording, _, template = _recorded(cell, signature, None, is_traced=True)
+        except Refusal as refusal:
+            raise refusal.error(cell) from None
+    assert recording.hidden is not None
+    statics = recording.hidden.show(recording.tape.statics)
+    return _step(recording, template, None), statics
 
 
 def explain(cell: torch.nn.Module, signature: Signature) -> str:
@@ -96,7 +110,7 @@ def _nodes(tape: Tape) -> list[graph.Node]:
 
 
 def _traced(
-    cell: torch.nn.Module, signature: Signature, least: int, earlier: Step | None
+    record: Record, cell: torch.nn.Module, signature: Signature, least: int, earlier: Step | None
 ) -> tuple[Recording, list[Attribute], graph.Template]:
     leaves = (*signature.inputs, *signature.states)
     sizes = {size for shape, _, _ in leaves for size in shape}
@@ -106,13 +120,13 @@ def _traced(
     while True:
         candidates = _batch_sizes(sizes, least)
         batch = batch or next(candidates)
-        recording, writes = _steady_recording(cell, signature, batch, is_new=earlier is None)
+        recording, writes = _steady_recording(record, cell, batch, is_new=earlier is None)
         key = _key(recording)
         if (template := _templates.get(key)) is not None:
             break
         second_batch = next(each for each in candidates if each != batch)
         with Snapshot(cell):
-            second = Recording(cell, signature, second_batch)
+            second = record(second_batch)
         # A size of the cell's own that one batch size divides would be taken for the batch's.
         shared = recording.sizes & second.sizes
         if not any(size and (size % batch == 0 or size % second_batch == 0) for size in shared):
@@ -125,31 +139,52 @@ def _traced(
     return recording, writes, template
 
 
+def _recorded(
+    cell: torch.nn.Module, signature: Signature, earlier: Step | None, is_traced: bool = False
+) -> tuple[Recording, list[Attribute], graph.Template]:
+    def record(batch: int) -> Recording:
+        return Recording(cell, signature, batch, is_traced)
+
+    try:
+        return _traced(record, cell, signature, _SMALL_BATCH, earlier)
+    except Refusal:
+        pass  # perhaps for a size of the cell's own that passed for the batch's
+    return _traced(record, cell, signature, _RARE_BATCH, None)
+
+
 def _record(
     cell: torch.nn.Module, signature: Signature, earlier: Step | None
 ) -> tuple[Step, list[Tensor]]:
-    try:
-        traced = _traced(cell, signature, _SMALL_BATCH, earlier)
-    except Refusal:
-        traced = None  # perhaps for a size of the cell's own that passed for the batch's
-    recording, writes, template = traced or _traced(cell, signature, _RARE_BATCH, None)
+    recording, writes, template = _recorded(cell, signature, earlier)
+    if recording.has_custom_gradient:
+        return _step(recording, template, None), recording.tape.statics
+    # The recording was hidden from the caller's hooks, which must see the statics.
+    script = recording.script(writes)
+    if (statics := script.replay(cell)) is None:
+        raise _not_steady()
+    return _step(recording, template, script), statics
+
+
+def written_attributes(cell: torch.nn.Module, signature: Signature) -> list[Attribute]:
+    """Those that the step sets for its own use. Raises StepError if it cannot be fused."""
+    with _lock:
+        try:
+            return _recorded(cell, signature, None)[1]
+        except Refusal as refusal:
+            raise refusal.error(cell) from None
+
+
+def _step(recording: Recording, template: graph.Template, script: Script | None) -> Step:
     tape = recording.tape
-    script, statics = recording.script(writes), tape.statics
-    if not recording.has_custom_gradient or torch.compiler.is_compiling():
-        # The recording was hidden from the caller's hooks and tracers, which must see the statics.
-        if (replayed := script.replay(cell)) is None:
-            raise _not_steady()
-        statics = replayed
-    step = Step(
+    return Step(
         template.text(tape.numbers),
         arithmetic_dtype(tape),
         recording.results,
-        [None if each.is_contiguous() else memory_order(each) for each in statics],
+        [None if each.is_contiguous() else memory_order(each) for each in tape.statics],
         any(entry.name == "noise" for entry in tape.entries),
         tape.batch,
-        None if recording.has_custom_gradient else script,
+        script,
     )
-    return step, statics
 
 
 def _key(recording: Recording) -> Any:
@@ -173,14 +208,14 @@ def _batch_sizes(sizes: set[int], least: int) -> Iterator[int]:
 
 
 def _steady_recording(
-    cell: torch.nn.Module, signature: Signature, batch: int, is_new: bool
+    record: Record, cell: torch.nn.Module, batch: int, is_new: bool
 ) -> tuple[Recording, list[Attribute]]:
     """Also gives the attributes that the step sets for its own use, as weight_norm's hook does."""
     with Snapshot(cell) as before:
-        recording = Recording(cell, signature, batch)
+        recording = record(batch)
         writes, drew = before.assigned(), before.drew_in_python()
         if is_new or writes or drew or before.first_state() or _key(recording) not in _templates:
-            _check_steady(cell, recording, drew)
+            _check_steady(record, cell, recording, drew)
     for attempt in range(2):
         kept = [source for value, source in recording.values if value() is not None]
         if not kept:
@@ -198,12 +233,12 @@ def _not_steady(source: Any = None) -> Refusal:
     return Refusal("does something else each time that it is called", KEEPS_STATE, source)
 
 
-def _check_steady(cell: torch.nn.Module, first: Recording, drew: bool) -> None:
+def _check_steady(record: Record, cell: torch.nn.Module, first: Recording, drew: bool) -> None:
     """Takes further steps, as the loop would, to see whether anything outside `state` moves on."""
     earlier = first
     for is_last in (False, True):
         between = Snapshot(cell)
-        later = Recording(cell, first.signature, first.tape.batch)
+        later = record(first.tape.batch)
         first.values += later.values
         if drew and between.drew_in_python():
             raise Refusal(
