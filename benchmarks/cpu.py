@@ -8,7 +8,7 @@ import torch
 from benchmarks import machine, memory, report, runtimes
 from benchmarks.suites import SUITES
 from benchmarks.timing import Clock, Timing
-from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Shape, parse_shape
+from benchmarks.workloads import NEIGHBOURS, SMALL_BATCHES, WORKLOADS, Shape, parse_shape
 
 
 def named_shape(text: str) -> tuple[str, Shape]:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=choices, default=choices)
     parser.add_argument("--shapes", nargs="+", type=named_shape, help="workloads, or T,B,I,H[,D]")
     parser.add_argument("--sweep", action="store_true", help="awkward H and B, as the shapes")
-    parser.add_argument("--neighbours", action="store_true", help="add one near each workload")
+    parser.add_argument("--neighbours", action="store_true", help="add nearby and small batches")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
     arguments = parser.parse_args()
     shapes = by_size(sweep()) if arguments.sweep else dict(arguments.shapes or WORKLOADS)
-    shapes |= by_size(NEIGHBOURS) if arguments.neighbours else {}
+    shapes |= by_size(NEIGHBOURS + SMALL_BATCHES) if arguments.neighbours else {}
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     limit = machine.fma_limit()

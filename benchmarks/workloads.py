@@ -55,6 +55,8 @@ NEIGHBOURS = [
     Shape(150, 12, 200, 300, 2),
     Shape(30, 48, 400, 600),
 ]
+# Batches that take the short tiles, which are bound by reading the weights.
+SMALL_BATCHES = [Shape(50, batch, 128, 256) for batch in (2, 3, 7)]
 CELLS = ("GRU", "LSTM")
 # The cells that torch.nn, oneDNN and cuDNN lack.
 VARIANTS: dict[str, dict[str, bool]] = {

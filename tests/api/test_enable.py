@@ -48,6 +48,7 @@ def make(kind, dtype=torch.float64, device="cpu", **options):
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """Gains an entry whenever one of our kernels has run."""
+    monkeypatch.setattr(torch_ext._switch.speed, "_HAS_AMX", False)
     seen = []
 
     def spy(run):
@@ -340,14 +341,36 @@ def test_what_is_not_covered_goes_to_torch(kind, calls):
         ("GRU", 160, [1, 2], True),
         ("GRU", 160, [2, 1], False),
         ("LSTM", 160, [1, 2], False),
+        ("LSTM", 160, [1, 128], True),
+        ("GRU", 300, [4, 2], True),
+        ("GRU", 300, [5, 2], False),
+        ("LSTM", 900, [3, 4], True),
     ],
 )
-def test_one_large_step_in_bfloat16(name, size, leading, declined, native, calls, monkeypatch):
-    monkeypatch.setattr(torch_ext._switch.calls, "_HAS_BFLOAT16", native)
+def test_few_rows_in_bfloat16(name, size, leading, declined, native, calls, monkeypatch):
+    monkeypatch.setattr(torch_ext._switch.speed, "_HAS_BFLOAT16", native)
     for family in torch_ext._switch.calls._FAMILIES:  # which remember their choices
         monkeypatch.setattr(family, "_takes", family._fits)
     layer, x = getattr(torch.nn, name)(3, size).bfloat16(), torch.randn(*leading, 3).bfloat16()
     agrees(lambda: layer(x), calls, ours=not (declined and native), rtol=0, atol=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "ours"),
+    [
+        (torch.bfloat16, None, False),
+        (torch.float32, torch.bfloat16, False),
+        (torch.float32, None, True),
+        (torch.float64, torch.bfloat16, True),
+    ],
+)
+def test_bfloat16_stays_with_torch_on_amx(dtype, autocast, ours, calls, monkeypatch):
+    monkeypatch.setattr(torch_ext._switch.speed, "_HAS_AMX", True)
+    for family in torch_ext._switch.calls._FAMILIES:
+        monkeypatch.setattr(family, "_takes", family._fits)
+    layer, x = torch.nn.GRU(3, 4).to(dtype), torch.randn(5, 2, 3).to(dtype)
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        agrees(lambda: layer(x), calls, ours=ours)
 
 
 @each_op_form

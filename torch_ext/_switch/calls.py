@@ -1,5 +1,6 @@
 """Turns a call of one of torch's recurrent ops into ours, or gives None to decline it."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
@@ -10,18 +11,16 @@ from torch import Tensor
 
 from torch_ext import _compat, _ops
 from torch_ext._activations import encode
-from torch_ext._library import constant, dot_products
+from torch_ext._library import constant
 from torch_ext._ops.prepared import PreparedCall
 from torch_ext._switch.dtypes import autocast_dtypes
+from torch_ext._switch.speed import torch_is_faster
 from torch_ext.cells import CELLS
 
 _AUTOCAST_TYPES = {torch.float32, torch.bfloat16, torch.float16}
 _FLOATS = {*_AUTOCAST_TYPES, torch.float64}
 _MAX_WIDTH = constant("max width")
 _describe = attrgetter("__class__", "layout", "dtype", "shape")
-# With these instructions torch reads bfloat16 weights as they are, while we first widen them all.
-# One step does not repay that, from a recurrent matrix of this many elements on.
-_HAS_BFLOAT16, _SLOW_TO_WIDEN = "bfloat16" in dot_products(), 2**16
 
 
 class _Family:
@@ -42,9 +41,9 @@ class _Family:
 
     def dense(self, input: Tensor, hx: Any, params: list[Tensor], *rest: Any) -> Any:
         states, batch_first, rest = hx if self._paired else [hx], rest[5], rest[:5]
-        tensors, autocasts = tuple(map(_describe, (input, *states, *params))), _autocasts(input)
+        tensors, autocast = tuple(map(_describe, (input, *states, *params))), _autocast(input)
         form = "batch first" if batch_first else "dense"
-        if not self._takes(form, tensors, len(states), autocasts, input.is_cpu, *rest):
+        if not self._takes(form, tensors, len(states), autocast, input.is_cpu, *rest):
             return None
         if batch_first:
             # Time-major, like torch: the output has its strides, and dropout draws its masks.
@@ -52,7 +51,7 @@ class _Family:
         if torch.is_grad_enabled():
             # torch keeps a copy of such input, so code may change it, as `x += layer(x)[0]` does.
             input = input.contiguous()
-        results = self._layers(autocasts, input, None, states, params, *rest)
+        results = self._layers(autocast, input, None, states, params, *rest)
         if batch_first:
             results[0].transpose_(0, 1)
         return results
@@ -61,24 +60,24 @@ class _Family:
         states = hx if self._paired else [hx]
         tensors = tuple(map(_describe, (data, *states, *params)))
         if not (
-            self._takes("packed", tensors, len(states), _autocasts(data), data.is_cpu, *rest)
+            self._takes("packed", tensors, len(states), _autocast(data), data.is_cpu, *rest)
             and (sizes.dtype, sizes.dim(), sizes.is_cpu) == (torch.int64, 1, True)
             and int(sizes.sum()) == len(data)
             and int(sizes[0]) == states[0].shape[1]
         ):
             return None
-        return self._layers(_autocasts(data), data, sizes, states, params, *rest)
+        return self._layers(_autocast(data), data, sizes, states, params, *rest)
 
     def step(
         self, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
     ) -> Any:
         states, weights = hx if self._paired else [hx], [w_ih, w_hh, b_ih, b_hh]
-        biases, autocasts = [b for b in (b_ih, b_hh) if b is not None], _autocasts(input)
+        biases, autocast = [b for b in (b_ih, b_hh) if b is not None], _autocast(input)
         tensors = tuple(map(_describe, (input, *states, w_ih, w_hh, *biases)))
-        if not self._takes("step", tensors, len(states), autocasts, input.is_cpu, len(biases) == 2):
+        if not self._takes("step", tensors, len(states), autocast, input.is_cpu, len(biases) == 2):
             return None
         results = self._calls[0].run(input, [weights], states)
-        if autocasts:
+        if autocast:
             results = _cast(results, autocast_dtypes(self._single, input, states, weights))
         return tuple(results) if self._paired else results[0]
 
@@ -87,7 +86,7 @@ class _Family:
         form: str,
         tensors: Sequence[Any],
         states: int,
-        autocasts: bool,
+        autocast: torch.dtype | None,
         on_cpu: bool,
         has_biases: bool,
         layers: int = 1,
@@ -100,7 +99,7 @@ class _Family:
         `tensors` describes the input, the states and the weights.
         """
         classes, layouts, dtypes, (input, *shapes) = zip(*tensors, strict=True)
-        allowed = _FLOATS if len({*dtypes}) == 1 else _AUTOCAST_TYPES if autocasts else set()
+        allowed = _FLOATS if len({*dtypes}) == 1 else _AUTOCAST_TYPES if autocast else set()
         if not (
             {*classes} <= {Tensor, torch.nn.Parameter}
             and {*layouts} == {torch.strided}
@@ -126,14 +125,15 @@ class _Family:
         expected += [(sums, directions * outputs), *others] * directions * (layers - 1)
         if shapes != expected or max(sums, outputs, input[-1]) > _MAX_WIDTH:
             return False
-        # torch's LSTM prepares its weights on each call too.
-        one_step = form == "step" or (steps == 1 and not self._paired)
-        is_narrow = _HAS_BFLOAT16 and dtypes[-1] is torch.bfloat16
-        return not (one_step and is_narrow and on_cpu and sums * outputs >= _SLOW_TO_WIDEN)
+        one_step, is_lstm_layer = form == "step" or steps == 1, self._paired and form != "step"
+        sizes = sums * outputs, math.prod(input[:-1])
+        return not (
+            on_cpu and torch_is_faster(dtypes[-1], autocast, *sizes, one_step, is_lstm_layer)
+        )
 
     def _layers(
         self,
-        autocasts: bool,
+        autocast: torch.dtype | None,
         input: Tensor,
         sizes: Tensor | None,
         states: list[Tensor],
@@ -151,7 +151,7 @@ class _Family:
             weights = self._slots(params, has_biases, layers, 1 + bidirectional)
         varying = None if sizes is None else lambda layer, values: {"batch_sizes": sizes}
         results = self._calls[bidirectional].run(input, weights, states, varying, dropout * train)
-        if autocasts:
+        if autocast:
             ragged = sizes is not None and len(input) < len(sizes) * states[0].shape[1]
             aten = self._dense if sizes is None else self._packed
             first = params[: len(params) // count]
@@ -168,8 +168,10 @@ class _Family:
         ]
 
 
-def _autocasts(input: Tensor) -> bool:
-    return _compat.any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+def _autocast(input: Tensor) -> torch.dtype | None:
+    if _compat.any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+        return torch.get_autocast_dtype(input.device.type)
+    return None
 
 
 def _cast(results: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
