@@ -6,10 +6,10 @@ export PYTHONPATH := $(CURDIR)
 
 # $(call needs,EXTRA) is a stamp that installs an extra of pyproject.toml, if .venv is in use.
 needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/installed-$(1))
-SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+SOURCES = $(shell find csrc tests benchmarks examples torch_ext -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint bench gpu cuda-check sanitize sanitize-address sanitize-thread
-.PHONY: sanitize-cpu sanitize-cpu-address sanitize-cpu-thread test-arm test-ecosystem api
+.PHONY: sanitize-cpu sanitize-cpu-address sanitize-cpu-thread test-arm test-ecosystem api cpp
 
 build: $(call needs,test)
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -23,6 +23,13 @@ test: $(call needs,dev) build
 # Other libraries under enable() and after convert. They are large, so CI leaves this out.
 test-ecosystem: $(call needs,ecosystem) build
 	$(PYTHON) -m pytest -q tests/ecosystem $(ARGS)
+
+# Streams a WAV file through a compiled model in C++, and compares with Python. It needs CMake.
+cpp: build
+	cmake -S examples/cpp -B build/cpp \
+	  -DCMAKE_PREFIX_PATH="$$($(PYTHON) -m torch_ext --cmake-prefix-path)"
+	cmake --build build/cpp
+	$(PYTHON) examples/cpp/compare.py build/cpp
 
 api: build
 	$(PYTHON) docs/make_api.py

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import sys
+from pathlib import Path
 
 import torch
 
@@ -13,7 +14,14 @@ parser = argparse.ArgumentParser(prog="python -m torch_ext", description=__doc__
 parser.add_argument(
     "--check", action="store_true", help="compare every operator and driver on the GPU with the CPU"
 )
+parser.add_argument(
+    "--cmake-prefix-path", action="store_true", help="print only CMAKE_PREFIX_PATH, for a C++ build"
+)
 arguments = parser.parse_args()
+
+if arguments.cmake_prefix_path:
+    print(Path(__file__).parent / "cpp", Path(torch.__file__).parent, sep=";")
+    sys.exit()
 
 print(f"torch_ext        {__version__}")
 print(f"torch            {torch.__version__}")

@@ -55,7 +55,7 @@ class Batch:
                 if longest is not None and not input.is_cpu:  # it spares a GPU a wait for the host
                     self.layout["longest"] = longest
         elif lengths is not None:
-            self.layout["lengths"] = _lengths_tensor(lengths, input)
+            self.layout["lengths"] = lengths_tensor(lengths, input)
         if batch_first is not False and checked_flag(batch_first, "batch_first"):
             self.layout["batch_first"] = True
         if reset is not None:
@@ -178,7 +178,7 @@ def _check_same(ours: Tensor | None, inputs: Tensor | None, name: str) -> None:
     assert_async((ours == inputs).all(), message)
 
 
-def _lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
+def lengths_tensor(lengths: Lengths, input: Tensor) -> Tensor:
     if not isinstance(lengths, Tensor):
         lengths = _from_list(lengths)
     elif input.is_cpu and not lengths.is_cpu:

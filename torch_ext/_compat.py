@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -60,6 +61,7 @@ _set_strategy = _private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _Action = _private("torch._C._dynamo.eval_frame:_FrameAction")
 without_subclasses = _private("torch._C:DisableTorchFunctionSubclass")
+uncompiled = _private("torch:_disable_dynamo")
 is_alias = _private("torch._C:_is_alias_of")
 leaves = _private("torch.utils._pytree:tree_leaves")
 _GLOBAL_HOOKS = [
@@ -200,6 +202,15 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def saved_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    unsaved = module._non_persistent_buffers_set
+    return {name: each for name, each in module._buffers.items() if name not in unsaved}
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
@@ -370,6 +381,9 @@ def outside_function_modes() -> Iterator[None]:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+version_of = operator.attrgetter("_version")  # `version`, without a Python frame
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -55,12 +55,17 @@ def revert(model: Module) -> Module:
     return change_classes(_unless_bare(model, blanks), blanks)
 
 
-def plan_conversion(model: Module) -> tuple[Blanks, list[tuple[str, str]]]:
-    return _plan(model, _OURS, _to_ours)
+def plan_conversion(
+    model: Module, unreported: Collection[Module] = ()
+) -> tuple[Blanks, list[tuple[str, str]]]:
+    return _plan(model, _OURS, _to_ours, unreported)
 
 
 def _plan(
-    model: Module, kinds: Collection[type], blank_for: Callable[[Any, type], Module | str]
+    model: Module,
+    kinds: Collection[type],
+    blank_for: Callable[[Any, type], Module | str],
+    unreported: Collection[Module] = (),
 ) -> tuple[Blanks, list[tuple[str, str]]]:
     """A blank for each module of those kinds, and why any has none. Changes nothing."""
     if not isinstance(model, Module):
@@ -77,10 +82,10 @@ def _plan(
             result = blank_for(module, kind)
         else:
             continue
-        if isinstance(result, str):
-            left.append((name, f"{result} (at {path!r})" if path else result))
-        else:
+        if not isinstance(result, str):
             blanks[module] = result
+        elif module not in unreported:
+            left.append((name, f"{result} (at {path!r})" if path else result))
     return blanks, left
 
 

@@ -21,14 +21,14 @@ def held_by(root: Any) -> tuple[list[Any], dict[int, list[int]]]:
     """Every object that `root` leads to, and for each one's id the ids of those that hold it."""
     found, holders = [root], {id(root): list[int]()}
     for holder in found:
-        for part in filter(gc.is_tracked, _parts(holder)):
+        for part in filter(gc.is_tracked, parts_of(holder)):
             if id(part) not in holders:
                 found.append(part)
             holders.setdefault(id(part), []).append(id(holder))
     return found, holders
 
 
-def _parts(value: Any) -> list[Any]:
+def parts_of(value: Any) -> list[Any]:
     # By type, since isinstance fails on a proxy whose object is gone.
     kind = type(value)
     if issubclass(kind, _OUTSIDE):

@@ -1,5 +1,6 @@
 #include "cpu/linear.h"
 
+#include "core/linear.h"
 #include "cpu/sums.h"
 
 namespace torch_ext::cpu {
@@ -149,3 +150,29 @@ TE_INSTANTIATE(double)
 #undef TE_INSTANTIATE
 
 }  // namespace torch_ext::cpu
+
+void torch_ext::backend::run_linear(const PackedLinear& call) {
+  using namespace cpu;
+  const int threads = threads_for_product(call.precision.operand, call.rows + 2, call.out_features,
+                                          call.in_features);
+  // With few rows the time goes to reading the weight, so each thread takes a part of that.
+  const bool by_columns = call.rows < threads * kRowsInPlace && call.rows < call.out_features;
+  parallel(threads, [&](int64_t part) {
+    Range rows{0, call.rows}, units{0, call.out_features};
+    if (by_columns) units = split(units.end, part, threads, kLine<float>);
+    if (!by_columns) rows = split(rows.end, part, threads);
+    const Operand<float> weight(call.precision, call.weight, 0, {1, call.out_features, units},
+                                call.in_features);
+    const float* a[kRowBlock];
+    float* c[kRowBlock];
+    for (int64_t first = rows.begin; first < rows.end; first += kRowBlock) {
+      const int count = lesser(kRowBlock, rows.end - first);
+      for (int i = 0; i < count; ++i) {
+        a[i] = call.input + (first + i) * call.in_features;
+        c[i] = call.output + (first + i) * call.out_features;
+        if (call.bias) copy_or_zero(c[i], call.bias, units);
+      }
+      multiply<float>(count, {a}, weight, {c}, {call.bias != nullptr});
+    }
+  });
+}

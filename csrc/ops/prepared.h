@@ -10,7 +10,7 @@
 
 namespace torch_ext {
 
-// A dense batch without lengths.
+// A dense batch.
 struct StackCall {
   Batch batch;
   Steps<const float> input;

@@ -1,8 +1,7 @@
 #include "ops/sequence_call.h"
 
-#include "core/packed.h"
-#include "ops/constants.h"
 #include "ops/device.h"
+#include "ops/packed.h"
 
 namespace torch_ext {
 
@@ -96,19 +95,22 @@ void SequenceCall::describe_packed() {
   batch_.lengths = batch_.step_offsets + batch_.steps;
 }
 
+void check_lengths(const Batch& batch, int64_t count) {
+  TE_CHECK(count == batch.size, "lengths must have one entry for each of the ", batch.size,
+           " sequences, got ", count);
+  for (int64_t b = 0; batch.lengths && b < batch.size; ++b) {
+    TE_CHECK(batch.valid(b), "lengths[", b, "] must lie in [0, ", batch.room(b), "], got ",
+             batch.lengths[b]);
+  }
+}
+
 void SequenceCall::take_lengths() {
   const Tensor lengths = as_indices(*arguments.lengths, "lengths");
-  TE_CHECK(lengths.numel() == batch_.size, "lengths must have one entry for each of the ",
-           batch_.size, " sequences, got ", lengths.numel());
-  if (device::on_host(lengths)) {
-    Batch host = batch_;
-    if (!arguments.input.is_cpu()) host.offsets = nullptr;  // the kernel checks against those
-    host.lengths = batch_.host_lengths = read<int64_t>(keep(lengths));
-    for (int64_t b = 0; b < host.size; ++b) {
-      TE_CHECK(host.valid(b), "lengths[", b, "] must lie in [0, ", host.room(b), "], got ",
-               host.lengths[b]);
-    }
-  }
+  Batch host = batch_;
+  if (!arguments.input.is_cpu()) host.offsets = nullptr;  // the kernel checks against those
+  host.lengths = batch_.host_lengths =
+      device::on_host(lengths) ? read<int64_t>(keep(lengths)) : nullptr;
+  check_lengths(host, lengths.numel());
   batch_.lengths = on_device(lengths, "lengths");
 }
 
@@ -123,7 +125,7 @@ const int64_t* SequenceCall::on_device(const Tensor& indices, const char* name) 
 
 Precision SequenceCall::precision(int64_t operands) const {
   const Format asked = decode(kOperandCodes, operands, "operands");
-  if (packed_) return {Format::kFloat32, *packed_, true, column_scales_};
+  if (packed_) return *packed_;
   // TF32 holds a half type exactly.
   const bool as_asked =
       dtype_ == ScalarType::Float || (asked == Format::kTensorFloat32 && dtype_ != arithmetic_);
@@ -136,8 +138,7 @@ void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t
            "shapes must have two entries for each of the ", arguments.weights.size(),
            " weights, got ", shapes.size());
   check_typed(arguments.input, "input", ScalarType::Float);
-  packed_ = decode(kPackedCodes, dtype, "dtype");
-  column_scales_ = dtype == kScaledInt8;
+  packed_ = packed_precision(dtype);
   packed_shapes_ = shapes.data();
   prepared_ = prepared;
 }
@@ -153,12 +154,7 @@ const void* SequenceCall::weight(size_t index, Name name, Shape shape, const cha
   if (!packed_ || shape.size() != 2) return values<void>(tensor, name, shape, meaning);
   TE_CHECK(packed_shapes_[2 * index], name, " must be packed, got a plain tensor");
   check_shape(*weight_sizes(index), name, describe(shape), meaning);
-  TE_CHECK(packed_ != Format::kInt8 || shape[1] <= kMaxInt8Depth, name, " may have at most ",
-           kMaxInt8Depth, " columns in int8, got ", shape[1]);
-  const int64_t words[] = {ceil_div(shape[0], kPackedRows) + column_scales_,
-                           packed_lines(*packed_, shape[1]), kPackedRows};
-  check_typed(*tensor, name.text, ScalarType::Int);
-  check_shape(describe(tensor->sizes()), name, {words, 3}, "as it is packed");
+  check_packed(*tensor, name, *packed_, shape[0], shape[1]);
   return read<void>(keep(as_contiguous(*tensor)));
 }
 

@@ -25,6 +25,9 @@ struct BackwardArguments {
   bool wants_input, wants_weights;
 };
 
+// That `count` lengths fit the batch. Their values are checked if it points to them.
+void check_lengths(const Batch& batch, int64_t count);
+
 // Forward results: the output, the final states, any others, then what is saved, if anything.
 // Backward results: the gradients of the input and of the weights given, if wanted, then of the
 // states given. Results appear in the order in which they are asked for, in the input's dtype.
@@ -123,8 +126,7 @@ class SequenceCall {
   Batch batch_;
   Tensors kept_, results_;
   OptionalTensor saved_;
-  std::optional<Format> packed_;
-  bool column_scales_ = false;
+  std::optional<Precision> packed_;
   const int64_t* packed_shapes_ = nullptr;
   PreparedLayer* prepared_ = nullptr;
 };

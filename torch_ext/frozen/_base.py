@@ -5,18 +5,18 @@ empty parameter keeps the weight's name. It tells `next(model.parameters())` the
 and shows when code has put another tensor in the weight's place.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_ext import _compat
-from torch_ext._checks import checked_size
 from torch_ext.frozen import _native
 from torch_ext.frozen._packing import PackedMatrix, narrow
 from torch_ext.frozen._read_only import REFUSAL, read_only
 from torch_ext.frozen._stream import Stream
+from torch_ext.nn._layer import Layer
 
 Weight = PackedMatrix | Tensor
 
@@ -30,17 +30,28 @@ class FrozenLayer(_compat.StoresItself):
     A weight's attribute gives a read-only float32 copy. `frozen_dtype` is that of the matrices.
     """
 
+    _BOOKKEEPING = frozenset(
+        {"frozen_dtype", "_frozen", "_tied", "_stack", "_in_stack", "_programs"}
+    )
+    _assignments: ClassVar[list[int]] = [0]  # to any frozen layer, so that a `Watch` need not look
+
     _unfrozen: ClassVar[Any]
     frozen_dtype: torch.dtype
     _frozen: dict[str, Weight]
     # The weights that the model holds elsewhere too, with the values that they must keep.
     _tied: dict[str, tuple[Tensor, Tensor | None]]
-    _stack: _native.Stack
+    _stack: _native.Stack | None
     _in_stack: list[tuple[str, str, Tensor]]  # each weight's name, its buffer's, and that buffer
 
-    def stream(self, batch_size: int = 1) -> Stream:
-        """An object that keeps the state of `batch_size` sequences and takes a frame per call."""
-        return Stream(self, checked_size(batch_size, "batch_size"))
+    def stream(self, batch_size: int | None = None, state: Any = None) -> Stream:
+        """An object that keeps the state of several sequences between their frames.
+
+        Args:
+            batch_size: by default that of `state`, or else 1.
+            state: the first state, to which `reset` returns, for all sequences or for a batch of
+                one. A `Recurrent` layer needs it.
+        """
+        return self._new_stream(batch_size, state)
 
     def train(self, mode: bool = True) -> Any:
         """Stays in eval mode."""
@@ -59,12 +70,11 @@ class FrozenLayer(_compat.StoresItself):
         """Each weight of an unfrozen or a frozen layer, as the kernels take it."""
         raise NotImplementedError
 
-    def _new_stack(self) -> _native.Stack:
-        raise NotImplementedError
+    def _new_stack(self) -> _native.Stack | None:
+        return None
 
-    def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
-        """Those of a stream. The batch's dim is the last but one."""
-        raise NotImplementedError
+    def _new_stream(self, batch_size: int | None, state: Any) -> Stream:
+        raise TypeError(f"{self._unfrozen.__name__} has no state, so it has no stream")
 
     def _hold(self, weights: dict[str, Weight]) -> None:
         vars(self).update(_frozen=weights, _tied={})
@@ -74,6 +84,15 @@ class FrozenLayer(_compat.StoresItself):
             _compat.own_buffers(self)[_PACKED + name] = _memory(weight)
             empty = torch.empty(0, dtype=torch.float32, device="cpu")
             _compat.own_parameters(self)[name] = torch.nn.Parameter(empty, requires_grad=False)
+
+    def _thaw(self) -> None:
+        """Becomes an ordinary module, with the weights as they were rounded."""
+        for name in self._frozen:
+            _compat.own_parameters(self)[name] = torch.nn.Parameter(self._widened(name), False)
+            del _compat.own_buffers(self)[_PACKED + name]
+        for name in self._BOOKKEEPING:
+            vars(self).pop(name, None)
+        object.__setattr__(self, "__class__", self._unfrozen)
 
     def _prepare(self) -> None:
         self._in_stack = [(n, _PACKED + n, _memory(weight)) for n, weight in self._frozen.items()]
@@ -92,6 +111,11 @@ class FrozenLayer(_compat.StoresItself):
         if isinstance(weight, Tensor):
             return memory
         return PackedMatrix(weight.rows, weight.depth, weight.dtype, weight.interleave, memory)
+
+    def _widened(self, name: str) -> Tensor:
+        """A float32 copy."""
+        weight = self._weight(name)
+        return weight.clone() if isinstance(weight, Tensor) else weight.widened()
 
     def _check_unwritten(self) -> None:
         parameters, hiding = _compat.own_parameters(self), self.__dict__
@@ -119,19 +143,23 @@ class FrozenLayer(_compat.StoresItself):
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_frozen", ()):
             return super().__getattr__(name)
-        weight = self._weight(name)
-        values = weight.clone() if isinstance(weight, Tensor) else weight.widened()
+        values = self._widened(name)
         return values if torch.compiler.is_compiling() else read_only(values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.removeprefix(_PACKED) in self._frozen:
             raise AttributeError(f"{name} is frozen: {REFUSAL}")
         # The packing, the stack and its streams all depend on the settings.
-        if "_stack" in vars(self) and name in (*self._unfrozen._SETTINGS, "frozen_dtype"):
+        if "_stack" in vars(self) and name in (*settings_of(self._unfrozen), "frozen_dtype"):
             raise AttributeError(f"{name} is frozen: change the original, and freeze a new copy")
         if name == "training":
             value = False
         super().__setattr__(name, value)
+        self._assignments[0] += 1
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._assignments[0] += 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -173,6 +201,10 @@ class FrozenLayer(_compat.StoresItself):
                 errors.append(str(error))
             if name in self._tied:  # its other holder is loaded before or after
                 self._tied[name] = self._tied[name][0], None
+
+
+def settings_of(unfrozen: Any) -> Iterable[str]:
+    return unfrozen._SETTINGS if issubclass(unfrozen, Layer) else ()
 
 
 def _memory(weight: Weight) -> Tensor:

@@ -11,40 +11,75 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch_ext import _compat
 from torch_ext._convert import change_classes, plan_conversion
 from torch_ext._holders import held_by
-from torch_ext.frozen._base import FrozenLayer
+from torch_ext.frozen._base import FrozenLayer, settings_of
 from torch_ext.frozen._copy import independent_copy
-from torch_ext.frozen._layer import FROZEN, frozen_class
+from torch_ext.frozen._layer import RECURRENT, can_be_frozen, frozen_class
+from torch_ext.frozen._linear import has_matrix, linears_to_pack
 from torch_ext.frozen._packing import DTYPES
+from torch_ext.frozen._recurrent import own_weights
+from torch_ext.nn import Recurrent
 
 _NORMS = (parametrizations.__name__, SpectralNorm.__module__)
 
 
-def freeze(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Any:
+def freeze(
+    model: torch.nn.Module,
+    dtype: torch.dtype = torch.float32,
+    *,
+    linear: torch.dtype | None = torch.float32,
+) -> Any:
     """A copy of a model or a layer for inference on the CPU, in float32 and in eval mode.
 
-    Its GRU, LSTM, RNN and SVDF layers, ours or torch.nn's, hold their matrices packed, in `dtype`:
-    float32, bfloat16 or int8. They take and give float32, have no gradient, and can `stream`.
+    Its recurrent layers and one-step cells, ours or torch.nn's, hold their matrices packed. They
+    take and give float32, have no gradient, and can `stream`.
+
+    Args:
+        dtype: of those matrices, and of all in a `Recurrent` layer: float32, bfloat16 or int8.
+        linear: the same for the other `Linear` layers. None leaves them unpacked.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    choices = ", ".join(map(str, DTYPES))
     if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+        raise ValueError(f"dtype must be one of {choices}, got {dtype!r}")
+    if linear is not None and linear not in DTYPES:
+        raise ValueError(f"linear must be one of {choices} or None, got {linear!r}")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have values to freeze, got parameters on the meta device")
     with torch.inference_mode(False), torch.no_grad():
         result = independent_copy(model)
-        blanks, left = plan_conversion(result)
+        blanks, left = plan_conversion(result, _parts_of_steps(result))
         change_classes(result, blanks).cpu().float().eval()
-        layers = [each for each in result.modules() if isinstance(each, tuple(FROZEN))]
-        _report(left, bool(layers), dtype)
         for parameter in result.parameters():  # a scripted model has no requires_grad_
             parameter.requires_grad, parameter.grad = False, None
-        originals = [_freeze_layer(layer, dtype) for layer in layers]
+        layers = _chosen(result, dtype, linear)
+        _report(left, dtype in layers.values(), dtype)
+        originals = [_freeze_layer(*each) for each in layers.items()]
         held = set(map(id, held_by(result)[0]))
         for layer, own in zip(layers, originals, strict=True):
             tied = {name: (w, w.clone()) for name, w in own.items() if id(w) in held}
             vars(layer)["_tied"] = tied
     return result
+
+
+def _parts_of_steps(model: torch.nn.Module) -> dict[torch.nn.Module, None]:
+    cells = [each.cell for each in model.modules() if isinstance(each, Recurrent)]
+    return dict.fromkeys(part for cell in cells for part in cell.modules())
+
+
+def _chosen(
+    model: torch.nn.Module, dtype: torch.dtype, linear: torch.dtype | None
+) -> dict[torch.nn.Module, torch.dtype]:
+    """The modules to freeze, each with the dtype of its matrices."""
+    chosen = dict.fromkeys(linears_to_pack(model, linear), linear) if linear else {}
+    for part in _parts_of_steps(model):
+        _fix_weights(part)
+    for part in _parts_of_steps(model):  # now without the parametrizations
+        if isinstance(part, torch.nn.Linear) and not has_matrix(part):
+            continue
+        if own_weights(part) and can_be_frozen(part) and not isinstance(part, torch.nn.RNNBase):
+            chosen[part] = dtype
+    return chosen | {each: dtype for each in model.modules() if isinstance(each, RECURRENT)}
 
 
 def _report(left: list[tuple[str, str]], found: bool, dtype: torch.dtype) -> None:
@@ -55,7 +90,9 @@ def _report(left: list[tuple[str, str]], found: bool, dtype: torch.dtype) -> Non
     elif left:
         raise ValueError("; ".join(f"cannot freeze {name} in {dtype}: {why}" for name, why in left))
     elif not found:
-        raise ValueError(f"model must have a GRU, LSTM, RNN or SVDF layer to freeze in {dtype}")
+        raise ValueError(
+            f"model must have a GRU, LSTM, RNN, SVDF or Recurrent layer or a cell to freeze in {dtype}"
+        )
 
 
 def _remove_weight_hooks(layer: torch.nn.Module) -> None:
@@ -72,20 +109,26 @@ def _remove_weight_hooks(layer: torch.nn.Module) -> None:
                 del table[key]
 
 
-def _freeze_layer(layer: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Returns the weights that it had."""
+def _fix_weights(layer: Any) -> None:
+    """Puts the results of pruning, norms and parametrizations in their place."""
     _remove_weight_hooks(layer)
-    unfrozen: Any = parametrize.type_before_parametrizations(layer)
     # Not by remove_parametrizations, which would edit the class that the original shares.
     if parametrize.is_parametrized(layer):
-        vars(layer).update({name: getattr(layer, name) for name in layer.parametrizations})
+        results = {name: getattr(layer, name) for name in layer.parametrizations}
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
         del layer.parametrizations
-        layer.__class__ = unfrozen
-    unfrozen = layer._unfrozen if isinstance(layer, FrozenLayer) else unfrozen
+        for name, result in results.items():
+            _compat.own_parameters(layer)[name] = torch.nn.Parameter(result, requires_grad=False)
+
+
+def _freeze_layer(layer: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Returns the weights that it had."""
+    _fix_weights(layer)
+    unfrozen: Any = layer._unfrozen if isinstance(layer, FrozenLayer) else type(layer)
     kind = frozen_class(unfrozen)
     weights = kind._pack(layer, dtype)
     originals = {name: getattr(layer, name) for name in weights}
-    for name in unfrozen._SETTINGS:
+    for name in settings_of(unfrozen):
         if isinstance(vars(layer).get(name), list):  # which could be edited behind the stack's back
             vars(layer)[name] = tuple(vars(layer)[name])
     vars(layer)["frozen_dtype"] = dtype

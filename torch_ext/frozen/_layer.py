@@ -9,13 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext import nn
+from torch_ext import _compat, nn
 from torch_ext.frozen import _native
 from torch_ext.frozen._base import FrozenLayer, Weight
 from torch_ext.frozen._packing import MAX_INT8_DEPTH, PackedMatrix
+from torch_ext.frozen._stack_stream import CellStream, StackStream
+from torch_ext.frozen._stream import Stream
 
 
-class FrozenSequenceLayer(FrozenLayer):
+class Frozen(FrozenLayer):
+    """One that `frozen_class` knows, and that can be pickled therefore."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        del state["_stack"]
+        state.pop("_programs", None)
+        return _blank, (self._unfrozen,), state
+
+
+_OWN_NAMES = {*dir(Frozen), *Frozen._BOOKKEEPING, "_unfrozen"} - {*dir(torch.nn.Module)}
+_OWN_NAMES = {n for n in _OWN_NAMES if n[:2] != "__"} - {"reset_parameters", "stream"}
+
+
+def can_be_frozen(module: torch.nn.Module) -> bool:
+    """Whether someone else's module can take that base, without a clash of private names."""
+    if isinstance(module, FrozenLayer):
+        return True
+    theirs = {*vars(module), *_compat.own_children(module), *dir(type(module))}
+    theirs |= {*_compat.own_parameters(module), *_compat.own_buffers(module)}
+    return not isinstance(module, torch.jit.ScriptModule) and theirs.isdisjoint(_OWN_NAMES)
+
+
+class FrozenSequenceLayer(Frozen):
     """One that runs a sequence op. Its methods here serve a stack of cells."""
 
     def _kept(self: Any) -> Any:
@@ -25,13 +50,17 @@ class FrozenSequenceLayer(FrozenLayer):
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
         names = [name for own in layer._layer_names for name in own if name]
-        return _packed({name: getattr(layer, name) for name in names}, dtype)
+        return packed({name: getattr(layer, name) for name in names}, dtype)
 
     def _new_stack(self: Any) -> _native.Stack:
         layers = [[self._frozen.get(name) for name in names] for names in self._layer_names]
         return _native.Stack(self._op, layers, self._options())
 
+    def _new_stream(self, batch_size: int | None, state: Any) -> Stream:
+        return StackStream(self, batch_size, state)
+
     def _state_shapes(self: Any, batch_size: int) -> list[tuple[int, ...]]:
+        """Those of a stream. The batch's dim is the last but one."""
         if self.bidirectional or self.reverse:
             setting = "bidirectional" if self.bidirectional else "reverse"
             raise ValueError(
@@ -40,11 +69,6 @@ class FrozenSequenceLayer(FrozenLayer):
             )
         widths = self._cell.state_widths(self._sizes(self.input_size))
         return [(self.num_layers, batch_size, width) for width in widths]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = self.__getstate__()
-        del state["_stack"]
-        return _blank, (self._unfrozen,), state
 
 
 class FrozenRNN(FrozenSequenceLayer, nn.RNN):  # type: ignore[misc]
@@ -64,21 +88,51 @@ class FrozenSVDF(FrozenSequenceLayer, nn.SVDF):  # type: ignore[misc]
 
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
-        features = _packed({"weights_feature": layer.weights_feature}, dtype, layer.rank)
+        features = packed({"weights_feature": layer.weights_feature}, dtype, layer.rank)
         # The time filter is no matrix product.
-        return features | _packed({"weights_time": layer.weights_time, "bias": layer.bias}, None)
+        return features | packed({"weights_time": layer.weights_time, "bias": layer.bias}, None)
 
     def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
         return [(batch_size, self._state_size())]
 
 
-# What `freeze` packs: these classes and their subclasses.
-FROZEN: dict[type, type[FrozenLayer]] = {
-    kind._unfrozen: kind for kind in (FrozenRNN, FrozenGRU, FrozenLSTM, FrozenSVDF)
-}
+class FrozenCell(FrozenSequenceLayer):
+    def _new_stream(self, batch_size: int | None, state: Any) -> Stream:
+        return CellStream(self, batch_size, state)
+
+    def _state_shapes(self: Any, batch_size: int) -> list[tuple[int, ...]]:
+        widths = self._cell.state_widths(self._sizes(self.input_size))
+        return [(batch_size, width) for width in widths]
 
 
-def _packed(
+class FrozenRNNCell(FrozenCell, nn.RNNCell):  # type: ignore[misc]
+    _unfrozen, _op = nn.RNNCell, _native.OPS["rnn"]
+
+
+class FrozenGRUCell(FrozenCell, nn.GRUCell):  # type: ignore[misc]
+    _unfrozen, _op = nn.GRUCell, _native.OPS["gru"]
+
+
+class FrozenLSTMCell(FrozenCell, nn.LSTMCell):  # type: ignore[misc]
+    _unfrozen, _op = nn.LSTMCell, _native.OPS["lstm"]
+
+
+_KINDS = (
+    FrozenRNN,
+    FrozenGRU,
+    FrozenLSTM,
+    FrozenSVDF,
+    FrozenRNNCell,
+    FrozenGRUCell,
+    FrozenLSTMCell,
+)
+# The layers that `freeze` packs in its `dtype`, with their subclasses.
+RECURRENT = (*(kind._unfrozen for kind in _KINDS), nn.Recurrent)
+# By the class that each stands for. _linear.py and _recurrent.py add theirs.
+FROZEN: dict[type, type[FrozenLayer]] = {kind._unfrozen: kind for kind in _KINDS}
+
+
+def packed(
     weights: dict[str, Tensor | None], dtype: torch.dtype | None, interleave: int = 1
 ) -> dict[str, Weight]:
     """Float32 copies, with the matrices packed if there is a `dtype`."""

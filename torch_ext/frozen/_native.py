@@ -18,9 +18,11 @@ from torch import Tensor
 from torch_ext import _compat, _ops
 from torch_ext._library import CPU_LIBRARY, RULES
 from torch_ext._ops import autograd, fake, flops, precision
-from torch_ext._ops.common import native_op
+from torch_ext._ops.common import native_op, runner
 from torch_ext._ops.prepared import PreparedCall
+from torch_ext._ops.step import as_sequence
 from torch_ext.frozen._packing import DTYPES, PackedMatrix
+from torch_ext.program import op as program_op
 
 Weights = Sequence[PackedMatrix | Tensor | None]
 
@@ -46,6 +48,20 @@ def check_frozen_call(input: Tensor, name: str, *states: Tensor | None) -> None:
         _refuse_gradient()
 
 
+def accepted(tensor: Tensor, name: str) -> Tensor:
+    """As a frozen layer takes it: in float32, or under autocast in a half type."""
+    if _compat.any_autocast_enabled():
+        tensor = precision.autocast(tensor, [], [])[0]
+    check_frozen_call(tensor, name)
+    return tensor
+
+
+def accepted_leaf(tensor: Tensor, name: str) -> Tensor:
+    """A user's cell may take integers and bools too."""
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor if is_whole and tensor.is_cpu else accepted(tensor, name)
+
+
 def _refuse_gradient(*_: Any) -> None:
     raise RuntimeError(
         "a frozen layer has no gradient, but got a tensor that asks for one: call it under "
@@ -57,10 +73,26 @@ class _NoGradient(torch.autograd.Function):
     """An exported program skips the layer's checks. Its op runs, and refuses a backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(run())
+    def forward(ctx: Any, run: Callable[[], Any], *tensors: Any) -> Any:
+        results = run()
+        return results if isinstance(results, Tensor) else tuple(results)
 
     backward = jvp = staticmethod(_refuse_gradient)  # type: ignore[assignment]
+
+
+def _frozen_op(name: str, fake: Callable[..., Any], flops: Callable[..., int]) -> Any:
+    op = native_op(name, fake, flops)
+
+    def autograd_kernel(keys: Any, *args: Any) -> Any:
+        run = functools.partial(_compat.call_below_autograd, op, keys, *args)
+        tensors = [each for each in _compat.leaves(args) if isinstance(each, Tensor)]
+        if not autograd.is_differentiated(*tensors):
+            return run()
+        results = _NoGradient.apply(run, *tensors)
+        return results if isinstance(results, Tensor) else list(results)
+
+    RULES.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+    return op
 
 
 class FrozenOp:
@@ -80,12 +112,11 @@ class FrozenOp:
             ]
             return operator.Call(input, weights, *args[1:])
 
-        self._op = native_op(
+        self._op = _frozen_op(
             f"_{operator.name}_frozen",
             lambda *args: fake.results(operator, with_matrices(*args)),
             lambda *args: flops.forward(operator, with_matrices(*args)),
         )
-        RULES.impl(self._op, self._autograd_kernel, "Autograd", with_keyset=True)
         self._prepare = _declining(f"_{operator.name}_prepare", [])
 
     def with_precision(self, input: Tensor, weights: Weights, states: Any, *rest: Any) -> Any:
@@ -97,19 +128,18 @@ class FrozenOp:
             return self.infer(*self.with_precision(*args))
         if torch.onnx.is_in_onnx_export():
             raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
-        return self._op(*_arguments(*self.with_precision(*args)))
+        return as_sequence(self._trace, *self.with_precision(*args))
+
+    def _trace(self, *args: Any) -> Sequence[Tensor]:
+        return self._op(*_arguments(*args))
 
     def infer(self, *args: Any) -> Sequence[Tensor]:
+        return as_sequence(self._infer, *args)
+
+    def _infer(self, *args: Any) -> Sequence[Tensor]:
         args = _arguments(*args)
         with _compat.below_autograd():
             return _compat.direct(self._op)(*args)
-
-    def _autograd_kernel(self, keys: Any, *args: Any) -> Sequence[Tensor]:
-        run = functools.partial(_compat.call_below_autograd, self._op, keys, *args)
-        input, weights, states = args[2:5]
-        if autograd.is_differentiated(input, *weights, *states):
-            return list(_NoGradient.apply(run, input, *weights, *states))
-        return run()
 
     def prepare(self, stack: int, weights: Weights, rest: Sequence[Any]) -> None:
         first: Any = weights[0]
@@ -135,19 +165,46 @@ def _arguments(input: Tensor, weights: Weights, states: Any, *rest: Any) -> tupl
     return code, shapes, input, tensors, states, *rest
 
 
+_numbers = itertools.count(1)
+
+
+def _new_number(owner: Any, release: Any) -> int:
+    """For a native object that lasts as long as its owner."""
+    number = next(_numbers)
+    # Not at exit, when other handlers and threads may still use it.
+    weakref.finalize(owner, release, ctypes.c_int64(number)).atexit = False
+    return number
+
+
 class Stack(PreparedCall):
     """A prepared call that owns a native stack."""
 
-    _numbers = itertools.count(1)
-
     def __init__(self, op: FrozenOp, layers: Sequence[Weights], named: Mapping[str, Any]) -> None:
         super().__init__(op, named)
-        self.number, self.layers = next(self._numbers), layers
-        release = CPU_LIBRARY.torch_ext_release_stack
-        # Not at exit, when other handlers and threads may still use it.
-        weakref.finalize(self, release, ctypes.c_int64(self.number)).atexit = False
+        self.number, self.layers = _new_number(self, CPU_LIBRARY.torch_ext_release_stack), layers
         for weights in layers:
             op.prepare(self.number, weights, self.rest)
+
+
+class BoundProgram:
+    """Owns the native stream of a step program."""
+
+    def __init__(self, *args: Any) -> None:
+        self.number = _new_number(self, CPU_LIBRARY.torch_ext_release_stream)
+        with _compat.outside_tracing():
+            _prepare_program(self.number, *args)
+
+
+def linear(*args: Any) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _linear(*args)
+    with _compat.below_autograd():
+        return _compat.direct(_linear)(*args)
+
+
+def run_program(*args: Any) -> Sequence[Tensor]:
+    with _compat.below_autograd():
+        return runner(_program)(*args)
 
 
 def _declining(name: str, refusal: Any) -> Any:
@@ -164,4 +221,18 @@ AVAILABLE = hasattr(torch.ops.torch_ext, "_stack_run")
 if AVAILABLE:
     _run_stack = _compat.direct(_declining("_stack_run", []))
     step = _compat.direct(_declining("_stack_step", None))
+    chunk = _compat.direct(_declining("_stack_chunk", None))
+    _prepare_program = _compat.direct(_declining("_program_prepare", []))
+    program_step = _compat.direct(_declining("_program_step", None))
+    program_chunk = _compat.direct(_declining("_program_chunk", []))
+    _linear = _frozen_op(
+        "_linear_frozen",
+        lambda _, rows, input, *weights: input.new_empty((*input.shape[:-1], rows)),
+        lambda _, rows, input, *weights: 2 * rows * input.numel(),
+    )
+    _program = _frozen_op(
+        "_recurrent_frozen",
+        lambda _, matrices, *args: program_op.fake_results(*args),
+        lambda _, matrices, *args: program_op.flops(False, *args),
+    )
 OPS: Any = {name: FrozenOp(op) if AVAILABLE else None for name, op in _ops.BY_NAME.items()}

@@ -1,165 +1,115 @@
-"""A frozen layer's state between frames."""
+"""A frozen layer's state between frames: what every kind of stream does with it."""
 
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from torch_ext import _compat
-from torch_ext._checks import check_argument, check_tensor, describe_state
-from torch_ext._ops import precision
-from torch_ext._ops.common import resolved
-from torch_ext._ops.prepared import EAGER, route
-from torch_ext.frozen import _native
+from torch_ext._batch import Lengths
+from torch_ext._checks import check_argument
 
-_FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
-_OWN = ("torch.", "torch_ext.")
-_TRIAL_STEPS = 3
-# Of the largest output. It is far above float32's rounding, which can tip an int8 layer's.
-_TRIAL_TOLERANCE = 0.01
+FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+NOT_PLAIN = (
+    "a stream takes plain tensors and cannot be traced or transformed: call the frozen layer with "
+    "its state instead"
+)
 
 
 class Stream:
     """Calling it on a frame [B, I] gives a fresh [B, O]. It serves one thread at a time."""
 
-    __slots__ = ("_layer", "_number", "_frame_shape", "_memory", "_states", "_extras", "_tried")
+    __slots__ = ("_layer", "_size", "_states", "_start")
 
-    def __init__(self, layer: Any, batch_size: int) -> None:
-        self._layer, self._number = layer, layer._stack.number
-        self._frame_shape = (batch_size, layer.input_size)
-        shapes = layer._state_shapes(batch_size)
-        sizes = [math.prod(shape) for shape in shapes]
-        with torch.inference_mode(False):  # so that it can be set in either mode
-            self._memory = torch.zeros(sum(sizes), **_FLOATS)  # one argument is cheaper than two
-            parts = self._memory.split(sizes)
-            self._states = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        # What a call of the layer runs besides its kernel: a user's forward, and tables of hooks.
-        self._extras = [_users_methods(layer), *_compat.forward_hook_tables(layer)]
-        self._tried: list[Any] = []
-        self._try_extras()
-        self.reset()
+    _BATCH_DIM: ClassVar[int]  # of the states
+    _layer: Any
+    _size: int
+    _states: list[Tensor]  # the native code updates these where they lie
+    _start: list[Tensor] | None  # what `stream` was given
 
-    def __call__(self, frame: Tensor) -> Tensor:
-        if type(frame) is Tensor and not any(self._extras) and route(frame) == EAGER:
-            output = _native.step(self._number, frame, self._memory)
-            if output is not None:
-                return output
-        return self._step_unusual(frame)
+    def __call__(self, frame: Any) -> Any:
+        raise NotImplementedError
 
-    def _step_unusual(self, frame: Tensor) -> Tensor:
-        check_tensor(frame, "frame")
-        frame = _accepted(frame, "frame")
-        check_argument(frame, "frame", self._frame_shape, "batch_size, input_size")
-        if any(self._extras) and _compat.is_readable(frame) and not _compat.is_recorded():
-            self._try_extras()
-            outputs, self.state = self._call_layer(frame[None], self.state)
-            return outputs[0]
-        output = _native.step(self._number, resolved(frame), self._memory)
-        if output is None:
-            raise RuntimeError(
-                "a stream takes plain tensors and cannot be traced or transformed: call the "
-                "frozen layer with its state instead"
-            )
-        return output
+    def run(self, chunk: Any, lengths: Lengths | None = None) -> Any:
+        """Takes several frames [T, B, I], whatever `batch_first` says, and gives [T, B, O].
 
-    def _call_layer(self, frames: Tensor, *state: Any) -> tuple[Tensor, Any]:
-        """With time as the first dim of the frames and of the outputs."""
-        time = int(self._layer.batch_first)
-        results = self._layer(frames.transpose(0, time), *state)
-        if not (isinstance(results, (tuple, list)) and len(results) == 2):
-            raise TypeError(f"it must return (output, state), got {describe_state(results)}")
-        check_tensor(results[0], "its output")
-        outputs = results[0].transpose(0, time)
-        if len(outputs) != len(frames):
-            raise ValueError(f"it must give {len(frames)} steps, got {len(outputs)}")
-        return outputs, results[1]
-
-    def _try_extras(self) -> None:
-        """Refuses a forward or hooks that need the whole sequence, once for each set of them."""
-        own = [key for table in self._extras[:3] for key in table]  # not the global hooks
-        if not own or own == self._tried:
-            return
-        generator = torch.Generator().manual_seed(0)
-        frames = torch.randn(_TRIAL_STEPS, *self._frame_shape, generator=generator, **_FLOATS)
-        refusal = "a layer with this forward or these hooks cannot stream"
-        try:
-            whole, state, steps = self._call_layer(frames.clone())[0], self._initial_state(), []
-            for frame in frames.split(1):
-                output, state = self._call_layer(frame, state)
-                steps.append(output)
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            raise ValueError(f"{refusal}: {error}") from error
-        if (torch.cat(steps) - whole).abs().max() > _TRIAL_TOLERANCE * whole.abs().max():
-            raise ValueError(f"{refusal}: frame by frame it gives other results than in one call")
-        self._tried = own
-
-    def _initial_state(self) -> Any:
-        """A forward or a pre-hook may have its own, which is the final state after no steps."""
-        if any(self._extras[:2]):
-            return self._call_layer(torch.zeros(0, *self._frame_shape, **_FLOATS))[1]
-        return self._like_the_layer_s([torch.zeros_like(state) for state in self._states])
-
-    @staticmethod
-    def _like_the_layer_s(states: list[Tensor]) -> Any:
-        return tuple(states) if len(states) > 1 else states[0]
+        Args:
+            lengths: how many of the frames each row has. Later ones are never read and give zeros,
+                so a row with none keeps its state.
+        """
+        raise NotImplementedError
 
     @property
     def state(self) -> Any:
         """A copy, in the form of the layer's final state. Setting it copies too."""
-        return self._like_the_layer_s([state.clone() for state in self._states])
+        return self._in_form([own.clone() for own in self._states])
 
     @state.setter
     def state(self, value: Any) -> None:
-        if value is None:
-            return self.reset()
-        for own, given in self._paired(value):
-            own.copy_(given)
+        self.set_state(None, value)
 
-    def _paired(self, value: Any) -> list[tuple[Tensor, Tensor]]:
-        """Checks a state, and gives each of its tensors after the stream's own."""
-        several = len(self._states) > 1
-        if several and not (isinstance(value, (tuple, list)) and len(value) == len(self._states)):
-            raise TypeError(f"state must be a pair of tensors, got {describe_state(value)}")
-        pairs = []
-        for index, own in enumerate(self._states):
-            name, given = (f"state[{index}]", value[index]) if several else ("state", value)
-            check_argument(given, name, own.shape, "like the stream's")
-            pairs.append((own, _accepted(given.detach(), name)))
-        return pairs
+    def get_state(self, rows: Any) -> Any:
+        """A copy of the state of `rows` alone, as for a batch of that many.
+
+        `rows` is an index, indices, or a mask of shape [B]: bool, or uint8 or a float type with
+        zeros and ones.
+        """
+        chosen = _chosen(rows, self._size)
+        return self._in_form([own.index_select(self._BATCH_DIM, chosen) for own in self._states])
+
+    def set_state(self, rows: Any, state: Any) -> None:
+        """Gives `rows` a state like that from `get_state`, and leaves the others alone."""
+        if state is None:
+            return self.reset(rows)
+        chosen = _chosen(rows, self._size)
+        if len(set(chosen.tolist())) < len(chosen):
+            raise ValueError(f"rows must name each row once, got {chosen.tolist()}")
+        for own, given in zip(self._states, self._checked(state, len(chosen)), strict=True):
+            own.index_copy_(self._BATCH_DIM, chosen, given)
 
     def reset(self, rows: Any = None) -> None:
-        """Starts all sequences again, or `rows`: an index, indices, or a mask of shape [B].
-
-        A mask is bool, or uint8 or a float type with zeros and ones.
-        """
-        chosen = slice(None) if rows is None else _chosen(rows, self._frame_shape[0])
-        if any(self._extras[:2]):
-            for own, initial in self._paired(self._initial_state()):
-                own[..., chosen, :] = initial[..., chosen, :]
-        else:
-            for own in self._states:
-                own[..., chosen, :] = 0
+        """Takes all sequences back to the first state, or only `rows`, as for `get_state`."""
+        chosen, dim = _chosen(rows, self._size), self._BATCH_DIM
+        start = self._start or self._layer_s_start()
+        for index, own in enumerate(self._states):
+            if start:
+                own.index_copy_(dim, chosen, start[index].index_select(dim, chosen))
+            else:
+                own.index_fill_(dim, chosen, 0)
 
     def __reduce__(self) -> Any:
         raise TypeError("a stream cannot be pickled or copied: give its `state` to a new stream")
 
+    def _checked(self, state: Any, count: int) -> list[Tensor]:
+        """The tensors of a state for `count` rows, in float32."""
+        tensors = []
+        for place, (name, given) in enumerate(self._named_parts(state)):
+            shape = list(self._states[place].shape)
+            shape[self._BATCH_DIM] = count
+            check_argument(given, name, shape, "like the stream's")
+            tensors.append(self._as_held(given.detach(), name, place))
+        return tensors
 
-def _users_methods(layer: Any) -> list[str]:
-    """Those that a subclass or the instance has put in the place of ours."""
-    theirs = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith(_OWN)]
-    names = ("forward", "__call__")
-    return [name for name in names if any(name in vars(each) for each in (layer, *theirs))]
+    # Each kind of stream has its own version of the rest.
 
+    def _in_form(self, states: list[Tensor]) -> Any:
+        raise NotImplementedError
 
-def _accepted(tensor: Tensor, name: str) -> Tensor:
-    """As the layer takes it: in float32, or under autocast in a half type."""
-    tensor = precision.autocast(tensor, [], [])[0]
-    _native.check_frozen_call(tensor, name)
-    return tensor
+    def _named_parts(self, state: Any) -> Sequence[tuple[str, Any]]:
+        raise NotImplementedError
+
+    def _as_held(self, part: Tensor, name: str, place: int) -> Tensor:
+        raise NotImplementedError
+
+    def _layer_s_start(self) -> list[Tensor] | None:
+        """None stands for zeros."""
+        return None
 
 
 def _chosen(rows: Any, count: int) -> Tensor:
+    """As indices from zero."""
+    if rows is None:
+        return torch.arange(count, device="cpu")
     expected = f"rows must be indices in [{-count}, {count}), or a mask of shape [{count}]"
     try:
         chosen = torch.as_tensor(rows, device="cpu")
@@ -173,9 +123,9 @@ def _chosen(rows: Any, count: int) -> Tensor:
         if not fits_a_mask or chosen.dim() == 0:
             got = f"a mask of shape {list(chosen.shape)}: {values}"
             raise ValueError(f"{expected} with only zeros and ones, got {got}")
-        return chosen != 0
+        return chosen.nonzero()[:, 0]
     if fits_a_mask and len(set(values)) < count:
         raise ValueError(f"{expected}, got integers that could be either: make {values} bool")
     if not all(-count <= value < count for value in values):
         raise IndexError(f"{expected}, got {values}")
-    return chosen.long()
+    return torch.tensor([value % count for value in values], dtype=torch.int64, device="cpu")

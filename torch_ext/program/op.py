@@ -34,7 +34,7 @@ def _differentiated(call: Call) -> list[int]:
     return [start + i for own, start, slots in triples for i in slots if own[i] is not None]
 
 
-def _fake_results(*args: Any) -> list[Tensor]:
+def fake_results(*args: Any) -> list[Tensor]:
     call = Call(*args)
     input, widths = call.inputs[0], describe(call.program).graph.widths("output")
     outputs = [input.new_empty((*input.shape[:-1], width)) for width in widths]
@@ -46,7 +46,7 @@ def _fake_forward(*args: Any) -> list[Tensor]:
     input = call.inputs[0]
     size = describe(call.program).record_size(math.prod(input.shape[:-1]))
     return [
-        *_fake_results(*args),
+        *fake_results(*args),
         input.new_empty(size, dtype=torch.promote_types(input.dtype, torch.float32)),
     ]
 
@@ -56,18 +56,18 @@ def _fake_backward(grads: Any, saved: Tensor, *args: Any) -> list[Tensor]:
     return [tensors[place].new_empty(tensors[place].shape) for place in _differentiated(call)]
 
 
-def _flops(backward: bool, *args: Any) -> int:
+def flops(backward: bool, *args: Any) -> int:
     call = Call(*args)
     nodes = describe(call.program).graph.nodes
     products = (n for n in nodes if n.op in ("product", "dot_total") and n.backward == backward)
     return 2 * math.prod(call.inputs[0].shape[:-1]) * sum(math.prod(n.loops) for n in products)
 
 
-PUBLIC = native_op("recurrent", _fake_results, functools.partial(_flops, False))
+PUBLIC = native_op("recurrent", fake_results, functools.partial(flops, False))
 _PRIVATE = (
-    native_op("_recurrent_inference", _fake_results, functools.partial(_flops, False)),
-    native_op("_recurrent_forward", _fake_forward, functools.partial(_flops, False)),
-    native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: _flops(True, *args)),
+    native_op("_recurrent_inference", fake_results, functools.partial(flops, False)),
+    native_op("_recurrent_forward", _fake_forward, functools.partial(flops, False)),
+    native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: flops(True, *args)),
 )
 _infer, _forward, _backward = map(runner, _PRIVATE)
 

@@ -1,5 +1,6 @@
 """Reads what a cell returned as outputs and a new state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,15 @@ class Results:
     constants: list[int]  # those that the cell returns unchanged
     outputs: list[Tensor]
     new_states: list[Tensor]  # the carried ones
+
+    def shaped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, which come first in the op's results, in the cell's shapes and dtypes."""
+        outputs = []
+        for (shape, dtype), output in zip(self.leaves, tensors, strict=False):
+            if len(shape) != 1:
+                output = output.view(*output.shape[:-1], *shape)
+            outputs.append(output if output.dtype is dtype else output.to(dtype))
+        return outputs
 
     def forget_tensors(self) -> None:
         self.outputs, self.new_states = [], []

@@ -1,12 +1,11 @@
 // The ops that run all of a stack's layers in one call, on a dense batch:
-//   _stack_run    sequences and optional states in, as from the module;
-//   _stack_step   a frame in, and the states updated where they lie.
-// Both return nothing for arguments that do not fit. Their callers then run one layer at a time,
+//   _stack_run    sequences and optional states in, as from the module, or a cell's one step;
+//   _stack_step   a frame in, and the states updated where they lie;
+//   _stack_chunk  the same for several frames, with lengths.
+// They return nothing for arguments that do not fit. Their callers then run one layer at a time,
 // with errors that know the arguments' names.
-#include <mutex>
-#include <unordered_map>
-
 #include "core/runtime.h"
+#include "ops/cpu/numbered.h"
 #include "ops/prepared.h"
 #include "ops/registry.h"
 
@@ -59,56 +58,31 @@ struct Stack {
 };
 
 // Stacks never change once they are listed, so calls run outside the lock.
-std::mutex stacks_mutex;
-auto& stacks = *new std::unordered_map<int64_t, std::shared_ptr<const Stack>>;  // outlives Python
-
-std::shared_ptr<const Stack> find_stack(int64_t number) {
-  const std::lock_guard lock(stacks_mutex);
-  const auto found = stacks.find(number);
-  return found == stacks.end() ? nullptr : found->second;
-}
-
-// Returns the one before, whose tensors may need Python's lock to go.
-std::shared_ptr<const Stack> replace_stack(int64_t number, std::shared_ptr<const Stack> stack) {
-  const std::lock_guard lock(stacks_mutex);
-  stacks[number].swap(stack);
-  if (!stacks[number]) stacks.erase(number);
-  return stack;
-}
-
-bool fits(const Tensor& tensor, const char* name, Shape shape) {
-  if (dtype_of(tensor) != ScalarType::Float || !tensor.sizes().equals(shape)) return false;
-  admit(tensor, name, tensor);
-  return true;
-}
-
-Batch dense_batch(int64_t steps, int64_t size, bool batch_first) {
-  Batch batch;
-  batch.size = size;
-  batch.steps = steps;
-  batch.rows = steps * size;
-  batch.batch_first = batch_first;
-  return batch;
-}
+using Stacks = Numbered<const Stack>;
 
 Tensors run(int64_t number, const Tensor& input, const OptionalTensor& h, const OptionalTensor& c) {
-  const auto stack = find_stack(number);
+  const auto stack = Stacks::find(number);
+  if (!stack) return {};
+  const Stack::Layer& last = stack->last();
   const Shape shape = input.sizes();
-  if (!stack || shape.size() != 3 || shape[0] * shape[1] == 0) return {};
-  if (!fits(input, "input", {shape[0], shape[1], stack->input_size})) return {};
+  const bool one_step = shape.size() == 2 && stack->layers.size() == 1 && last.directions == 1;
+  if (!(one_step || shape.size() == 3) || input.numel() == 0) return {};
+  const int64_t wanted[] = {shape[0], shape[!one_step], stack->input_size};
+  if (!fits(input, "input", Shape(wanted, 3).slice(one_step))) return {};
   const bool batch_first = stack->batch_first;
   StackCall call;
-  call.batch = dense_batch(shape[batch_first], shape[!batch_first], batch_first);
+  call.batch = one_step ? dense_batch(1, shape[0], false)
+                        : dense_batch(shape[batch_first], shape[!batch_first], batch_first);
 
-  const Stack::Layer& last = stack->last();
   OptionalTensor states[kMaxStates] = {h, c};
   Tensors results;
   results.reserve(1 + stack->parts());
-  results.push_back(empty({shape[0], shape[1], last.output_size}, ScalarType::Float));
+  if (!one_step)
+    results.push_back(empty({shape[0], shape[1], last.output_size}, ScalarType::Float));
   for (int part = 0; part < stack->parts(); ++part) {
     const int64_t sizes[] = {int64_t(stack->layers.size()) * last.directions, call.batch.size,
                              last.state_widths[part]};
-    const Shape state_shape = Shape(sizes, 3).slice(!last.directions);
+    const Shape state_shape = Shape(sizes, 3).slice(one_step || !last.directions);
     if (OptionalTensor& state = states[part]) {
       if (!fits(*state, "the initial state", state_shape)) return {};
       if (!state->is_contiguous()) state = as_contiguous(*state);
@@ -117,31 +91,41 @@ Tensors run(int64_t number, const Tensor& input, const OptionalTensor& h, const 
     call.final.part[part] =
         write<void>(results.emplace_back(empty(state_shape, ScalarType::Float)));
   }
-  stack->run(call, read<float>(as_contiguous(input)), write<float>(results[0]));
+  stack->run(call, read<float>(as_contiguous(input)),
+             one_step ? nullptr : write<float>(results[0]));
   return results;
 }
 
 // `memory` holds each state after the other, so its size gives the batch's.
-OptionalTensor step(int64_t number, const Tensor& frame, const Tensor& memory) {
-  const auto stack = find_stack(number);
-  const Shape shape = frame.sizes();
-  if (!stack || shape.size() != 2 || shape[0] == 0) return {};
-  StackCall call;
-  call.batch = dense_batch(1, shape[0], false);
+template <size_t kRank>
+OptionalTensor advance(int64_t number, const Tensor& input, const Tensor& memory,
+                       const OptionalTensor& lengths) {
+  const auto stack = Stacks::find(number);
+  const Shape shape = input.sizes();
+  if (!stack || shape.size() != kRank || shape[kRank - 2] == 0) return {};
+  int64_t sizes[] = {kRank == 3 ? shape[0] : 1, shape[kRank - 2], stack->input_size};
+  const Shape wanted = Shape(sizes, 3).slice(3 - kRank);
   int64_t starts[kMaxStates], size = 0;
   for (int part = 0; part < stack->parts(); ++part) {
-    starts[part] = std::exchange(size, size + stack->state_size(part, shape[0]));
+    starts[part] = std::exchange(size, size + stack->state_size(part, sizes[1]));
   }
-  if (!fits(frame, "frame", {shape[0], stack->input_size}) || !fits(memory, "memory", {size}) ||
-      !memory.is_contiguous()) {
+  if (!fits(input, "frame", wanted) || !fits(memory, "memory", {size}) || !memory.is_contiguous()) {
     return {};
   }
+  StackCall call;
+  call.batch = dense_batch(sizes[0], sizes[1], false);
+  const std::vector<int64_t> kept = take_lengths(call.batch, lengths);
   for (int part = 0; part < stack->parts(); ++part) {
     call.initial.part[part] = call.final.part[part] = write<float>(memory) + starts[part];
   }
-  Tensor output = empty({shape[0], stack->last().output_size}, ScalarType::Float);
-  stack->run(call, read<float>(as_contiguous(frame)), write<float>(output));
+  sizes[2] = stack->last().output_size;
+  Tensor output = empty(wanted, ScalarType::Float);
+  stack->run(call, read<float>(as_contiguous(input)), write<float>(output));
   return output;
+}
+
+OptionalTensor step(int64_t number, const Tensor& frame, const Tensor& memory) {
+  return advance<2>(number, frame, memory, {});
 }
 
 const bool kStackDeclared =
@@ -149,13 +133,16 @@ const bool kStackDeclared =
                 "(int stack, Tensor input, Tensor? h=None, Tensor? c=None) -> Tensor[]",
                 TORCH_BOX(&run)) &&
     register_op("_stack_step", "(int stack, Tensor frame, Tensor(a!) memory) -> Tensor?",
-                TORCH_BOX(&step));
+                TORCH_BOX(&step)) &&
+    register_op("_stack_chunk",
+                "(int stack, Tensor chunk, Tensor(a!) memory, Tensor? lengths) -> Tensor?",
+                TORCH_BOX(&advance<3>));
 
 }  // namespace
 
 void add_to_stack(int64_t number, PreparedLayer layer, const SequenceArguments& arguments) {
   const int64_t input_size = arguments.input.sizes().back();
-  const auto before = find_stack(number);
+  const auto before = Stacks::find(number);
   Stack stack = before ? *before : Stack{input_size, arguments.batch_first};
   if (before) {
     const PreparedLayer& last = before->last();
@@ -169,12 +156,12 @@ void add_to_stack(int64_t number, PreparedLayer layer, const SequenceArguments& 
     if (weight) weight = as_contiguous(*weight);
   }
   stack.layers.push_back({std::move(layer), std::move(weights)});
-  replace_stack(number, std::make_shared<const Stack>(std::move(stack)));
+  Stacks::replace(number, std::make_shared<const Stack>(std::move(stack)));
 }
 
 }  // namespace torch_ext
 
 // Not an op, because a finalizer may run while something traces the dispatcher.
 extern "C" TE_EXPORTED void torch_ext_release_stack(std::int64_t number) {
-  torch_ext::replace_stack(number, nullptr);
+  torch_ext::Stacks::replace(number, nullptr);
 }
