@@ -13,6 +13,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXTRAS = {
     "load_onnx": ["onnx2pytorch"],
     "onnx": ["onnxscript", "onnxruntime"],
+    "sb3_contrib": ["sb3_contrib"],
     "tflite": ["ai_edge_litert"],
 }
 
@@ -29,3 +30,4 @@ def run_page(text, name):
             # Blank lines in front make a traceback name the page's own line.
             source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
             exec(compile(source, name, "exec"), namespace)
+    return namespace

@@ -196,14 +196,14 @@ def test_weight_drop_survives_convert(write):
 def test_a_tied_weight_loads():
     def make():
         model = Model()
-        model.cell = torch.nn.GRUCell(4, 4)
-        model.cell.weight_hh = model.gru.weight_hh_l0
+        model.table = torch.nn.Embedding(12, 4)
+        model.table.weight = model.gru.weight_hh_l0
         return model.eval()
 
     frozen, other = freeze(make()), make()
     frozen.load_state_dict(other.state_dict())
     assert_close(frozen(X), other(X))
-    frozen.cell.weight_hh.zero_()
+    frozen.table.weight.zero_()
     with pytest.raises(RuntimeError, match=f"a tensor that is tied to {NAME} changed"):
         frozen(X)
 
@@ -318,5 +318,4 @@ def test_a_layer_that_is_left_is_right_in_float32_and_refused_in_a_narrow_dtype(
 
 
 def test_every_layer_has_a_frozen_class():
-    layers = {getattr(nn, name) for name in nn.__all__ if name != "Recurrent"}
-    assert {kind for kind in layers if not kind.__name__.endswith("Cell")} <= FROZEN.keys()
+    assert {getattr(nn, name) for name in nn.__all__} - {nn.StepError} <= FROZEN.keys()

@@ -79,6 +79,25 @@ def test_every_option_and_form():
         frozen.stream(3, h)
 
 
+def test_a_whole_model_in_one_step():
+    def step(cell, x, state):
+        window = torch.cat([state["past"], cell.norm(cell.front(x))[..., None]], 2)
+        y, memory = cell.svdf.step(cell.conv(window)[..., 0], state["memory"])
+        y, h = cell.gru(y[None], state["h"].transpose(0, 1))
+        pair = cell.lstm(y[0], state["pair"])
+        new = {"past": window[..., 1:], "memory": memory, "h": h.transpose(0, 1), "pair": pair}
+        return x * cell.mask(pair[0]).sigmoid(), new
+
+    parts = {"front": Linear(6, 8), "norm": LayerNorm(8), "conv": torch.nn.Conv1d(8, 8, 4)}
+    parts |= {"svdf": nn.SVDF(8, 8, 2, rank=2), "gru": torch.nn.GRU(8, 20, 2, dropout=0.5)}
+    cell = Cell(step, **parts, lstm=torch.nn.LSTMCell(20, 8), mask=Linear(8, 6))
+    state = {"past": torch.rand(2, 8, 3), "memory": torch.zeros(2, 32), "h": torch.rand(2, 2, 20)}
+    state, x = state | {"pair": tuple(torch.rand(2, 2, 8))}, torch.randn(5, 2, 6)
+    for dtype in ERRORS:
+        stream = freeze(Recurrent(cell), dtype).stream(2, state)
+        assert_near(frame_by_frame(stream, x), loop(cell.eval(), x, state), dtype)
+
+
 def test_narrow_products_are_narrow():
     """Also those of a bare parameter, which only a call shows to be a matrix."""
     layer = Recurrent(Cell(lambda cell, x, h: x @ cell.w + 0 * h, w=(40, 8)))
@@ -214,6 +233,8 @@ def test_refusals():
         frozen(x.double(), h)
     with pytest.raises(TypeError, match="needs `state`"):
         frozen.stream(3)
+    with pytest.raises(RuntimeError, match="export the layer before freezing"):
+        torch.export.export(frozen, (x, h))
     stream = frozen.stream(3, h)
     stream(x[0])
     frozen.register_forward_hook(lambda *_: None)

@@ -90,9 +90,8 @@ def _report(left: list[tuple[str, str]], found: bool, dtype: torch.dtype) -> Non
     elif left:
         raise ValueError("; ".join(f"cannot freeze {name} in {dtype}: {why}" for name, why in left))
     elif not found:
-        raise ValueError(
-            f"model must have a GRU, LSTM, RNN, SVDF or Recurrent layer or a cell to freeze in {dtype}"
-        )
+        kinds = "a GRU, LSTM, RNN, SVDF or Recurrent layer or a cell"
+        raise ValueError(f"model must have {kinds} to freeze in {dtype}")
 
 
 def _remove_weight_hooks(layer: torch.nn.Module) -> None:

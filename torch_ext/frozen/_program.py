@@ -68,7 +68,9 @@ def _take_matrices(
     products = [node for node in nodes if node.op == "product"]
     needed = graph.in_order([node.operands[1].node for node in products])
     like = torch.empty(1, 0, dtype=torch.float32, device="cpu")
-    values = reference.evaluate(needed, {"input": [like]}, statics, None)
+    values: dict[Node, Tensor] = {}
+    ports = {"input": [like], "static": [each.reshape(1, -1) for each in statics]}
+    reference.evaluate(needed, values, ports)
     zeros = Use(Node("numbers", (1, 1, 1), numbers=(0.0,), serial=-1), 0, (0, 0, 0))
     distinct: dict[Any, Any] = {}
     matrices = {}

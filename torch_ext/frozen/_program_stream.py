@@ -17,6 +17,7 @@ from torch_ext.frozen._stack_stream import users_methods
 from torch_ext.frozen._stream import FLOATS, NOT_PLAIN, Stream
 from torch_ext.program import trees
 from torch_ext.program.arguments import Arguments
+from torch_ext.program.leaves import features
 
 
 class ProgramStream(Stream):
@@ -98,7 +99,7 @@ class ProgramStream(Stream):
         ):
             program = self._bind(leaves, form)
         step = program.step
-        inputs = [resolved(Arguments.features(leaf, 2, torch.float32)) for leaf in leaves]
+        inputs = [resolved(features(leaf, 2, torch.float32)) for leaf in leaves]
         seed = int(torch.randint(1 << 62, (), device="cpu")) if step.has_noise else 0
         outputs = _native.program_chunk(self._number, inputs, lengths, seed)
         if not outputs:
@@ -119,7 +120,7 @@ class ProgramStream(Stream):
             program.code,
             program.matrices,
             step.program,
-            [Arguments.features(leaf[:0], 2, torch.float32) for leaf in leaves],
+            [features(leaf[:0], 2, torch.float32) for leaf in leaves],
             [self._states[place] for place in results.carried],
             [self._states[place] for place in results.constants],
             program.statics,

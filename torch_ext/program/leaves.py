@@ -59,7 +59,7 @@ class Leaves:
 
     def call(self, step: Step, statics: list[Tensor], reverse: bool) -> Call:
         dtype, results = step.dtype, step.results
-        inputs = [self._features(each, dtype) for each in self.inputs]
+        inputs = [features(each, self.leading, dtype) for each in self.inputs]
         states = [each if each.dtype is dtype else each.to(dtype) for each in self.states]
         restarts = [self.restarts[place] for place in results.carried]
         first, seed, operands = inputs[0], None, precision.OWN
@@ -80,12 +80,6 @@ class Leaves:
             **self.layout,
         )
 
-    def _features(self, leaf: Tensor, dtype: torch.dtype) -> Tensor:
-        if leaf.dim() != self.leading + 1 or not leaf.shape[-1]:
-            leading, width = leaf.shape[: self.leading], math.prod(leaf.shape[self.leading :])
-            leaf = leaf.reshape(*leading, width) if width else leaf.new_zeros((*leading, 1))
-        return leaf if leaf.dtype is dtype else leaf.to(dtype)
-
     def _operands(self, first: Tensor) -> int:
         """Products take the autocast type, or the half type that the state has."""
         operands = precision.autocast(first, [], [])[3]
@@ -99,15 +93,20 @@ class Leaves:
         self, step: Step, signature: Signature, tensors: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The op's results as the outputs and the final states."""
-        results, outputs, finals = step.results, [], list(self.states)
-        for (shape, dtype), output in zip(results.leaves, tensors, strict=False):
-            if len(shape) != 1:
-                output = output.view(*output.shape[:-1], *shape)
-            outputs.append(output if output.dtype is dtype else output.to(dtype))
+        results, finals = step.results, list(self.states)
+        outputs = results.shaped(tensors)
         for place, final in zip(results.carried, tensors[len(outputs) :], strict=True):
             dtype = signature.states[place][1]
             finals[place] = final if final.dtype is dtype else final.to(dtype)
         return outputs, finals
+
+
+def features(leaf: Tensor, dims: int, dtype: torch.dtype) -> Tensor:
+    """With one dim of features after the leading `dims`."""
+    if leaf.dim() != dims + 1 or not leaf.shape[-1]:
+        leading, width = leaf.shape[:dims], math.prod(leaf.shape[dims:])
+        leaf = leaf.reshape(*leading, width) if width else leaf.new_zeros((*leading, 1))
+    return leaf if leaf.dtype is dtype else leaf.to(dtype)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
