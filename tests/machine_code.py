@@ -1,7 +1,8 @@
 """Checks what nvcc made of the CUDA kernels, which takes no GPU.
 
-No kernel may spill registers. Each resident one must keep all its values out of local memory, and
-have the tensor-core instruction of every operand type inside its time loop.
+No kernel may spill registers. Each resident one must keep all its values out of local memory. Its
+time loops must have the tensor-core instruction of every operand type, read ahead with asynchronous
+copies, and have no other load from global memory than those of the exchange between blocks.
 """
 
 import os
@@ -30,20 +31,26 @@ def memory_problems():
             yield f"{kernel} has {stack} bytes of local memory, and spills {spills}"
 
 
-def products_in_the_time_loop(code):
-    """Within two loops that have a barrier: the one over the jobs, and the one over the steps."""
+def time_loops(code):
+    """The instructions of the innermost loops that have both a product and an asynchronous copy."""
     instructions = [(int(at, 16), name, rest) for at, name, rest in INSTRUCTION.findall(code)]
-    barriers = [at for at, name, _ in instructions if name.startswith("BAR.SYNC")]
     jumps = [(int(rest.split()[-1], 16), at) for at, name, rest in instructions if name == "BRA"]
-    loops = {first: last for first, last in jumps if any(first <= at < last for at in barriers)}
-    return Counter(
+    loops = {}
+    for first, last in jumps:
+        names = [name for at, name, _ in instructions if first <= at <= last]
+        kinds = {name.partition(".")[0] for name in names}
+        # Rare paths lie after the kernel's end, and jump back from there.
+        if {"HMMA", "LDGSTS"} <= kinds and "EXIT" not in kinds:
+            loops[first, last] = names
+    return [
         name
-        for at, name, _ in instructions
-        if name in PRODUCTS and sum(first <= at < last for first, last in loops.items()) >= 2
-    )
+        for (first, last), names in loops.items()
+        if sum(first <= inner[0] and inner[1] <= last for inner in loops) == 1
+        for name in names
+    ]
 
 
-def tensor_core_problems():
+def time_loop_problems():
     packages = Path(sysconfig.get_path("purelib"), "nvidia").glob("*/bin")
     path = os.pathsep.join([*map(str, packages), os.environ["PATH"]])
     library = next(ROOT.glob("torch_ext/_kernels_cuda.*so"))
@@ -63,11 +70,13 @@ def tensor_core_problems():
         for code in section.split("Function : ")[1:] if architecture >= 80 else ():
             cell, way, plain = RESIDENT.search(code).groups()
             name = f"sm_{architecture} {cell} {way.lower()}, {'plain' if int(plain) else 'any'}"
-            counts = products_in_the_time_loop(code)
+            counts = Counter(time_loops(code))
             print(f"{name:30}", *(f"{counts[product]:4} {product}" for product in PRODUCTS))
             if not all(counts[product] for product in PRODUCTS):
                 yield f"{name} lacks a tensor-core instruction in its time loop"
+            if any(re.fullmatch(r"LDG?\b(?!.*STRONG).*", instruction) for instruction in counts):
+                yield f"{name} waits for global memory in its time loop"
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join([*memory_problems(), *tensor_core_problems()]) or print("No spills"))
+    sys.exit("\n".join([*memory_problems(), *time_loop_problems()]) or print("No spills"))

@@ -29,7 +29,7 @@
 
 namespace torch_ext {
 
-// Of a cell with one stage.
+// Of a cell with one stage, which adds its fields to the plan in their order, each as wide as h.
 struct PlainFields {
   FieldSet sums, targets;  // of the input products, and of the stage
   FieldSet others;         // that are recorded, apart from the states

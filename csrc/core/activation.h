@@ -92,7 +92,10 @@ struct Activation {
   static TE_INLINE V reciprocal(V x) {
 #ifdef __CUDA_ARCH__
     // Within two units in the last place, and without the branch that would keep gates apart.
-    if constexpr (sizeof(V) == 4) return __fdividef(1, x);
+    if constexpr (sizeof(V) == 4) {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    }
 #endif
     return T(1) / x;
   }

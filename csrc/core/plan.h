@@ -51,9 +51,9 @@ struct Reduction {
 
   // Where the sums go. The first is null only when neither weight is present.
   template <class T>
-  std::pair<T*, T*> destinations(T* const* d_weights) const {
+  std::pair<T*, T*> destinations(void* const* d_weights) const {
     const auto place = [&](int slot) {
-      return slot != kNone && d_weights[slot] ? d_weights[slot] + first : nullptr;
+      return slot != kNone && d_weights[slot] ? static_cast<T*>(d_weights[slot]) + first : nullptr;
     };
     if (!place(weight)) return {place(twin), nullptr};
     return {place(weight), place(twin)};

@@ -80,9 +80,9 @@ struct RecurrentBackward {
   States<const void> d_final;
   States<void> d_initial;
   States<T> d_restart;
-  Steps<T> d_input;  // may be null
+  Steps<char> d_input;  // may be null
   bool wants_weights = false;
-  T* d_weights[2][kMaxSlots] = {};  // for every weight that is present
+  void* d_weights[2][kMaxSlots] = {};  // for every weight that is present
 };
 
 namespace backend {

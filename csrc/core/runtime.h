@@ -48,7 +48,7 @@ struct Matrix {
 };
 
 // Each call of the result sets out = a b, or adds that to it, on the current stream. Half types
-// give a float32 product, which cannot be added.
+// may give a float32 product, which cannot be added.
 std::function<void()> prepare_product(const Matrix& out, const Matrix& a, const Matrix& b,
                                       bool accumulate = false);
 

@@ -192,13 +192,14 @@ struct SpanProducts {
     return {[=](int64_t row) { return copy.data() + row * width; }, width};
   }
 
-  void weight_gradients(const std::vector<const T*>& input, T* const* d_weights,
+  void weight_gradients(const std::vector<const T*>& input, void* const* d_weights,
                         bool accumulate) const {
     const Plan& plan = call.plan;
     const T* records = call.saved + (direction * call.batch.rows + rows.begin) * plan.record_width;
     const auto through = [&](const Product& product, const RowMatrix<const T>& source) {
       weight_gradient(call.precision, rows.size(), d_target(product), source,
-                      d_weights[product.weight] + product.weight_offset(), accumulate);
+                      static_cast<T*>(d_weights[product.weight]) + product.weight_offset(),
+                      accumulate);
     };
     for (const Product& product : plan.inputs) {
       through(product, {[&](int64_t row) { return input[rows.begin + row]; }, product.depth});
@@ -209,7 +210,7 @@ struct SpanProducts {
       through(product, call.drops(product) ? dropped(source) : source);
     }
     for (const Reduction& reduction : plan.reductions) {
-      const auto [first, second] = reduction.destinations(d_weights);
+      const auto [first, second] = reduction.destinations<T>(d_weights);
       if (!first) continue;
       const Scratch<T> sums(reduction.count);
       parallel_column_sums(reduction.summands(gradients.row(direction, 0), gradients.stride(),
@@ -231,10 +232,10 @@ void backward_loop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell,
   const Schedule schedule(call.batch);
   const GradientRows<T> gradients(call.plan, call.directions, schedule);
   Slices<BackwardLoop<T>> loops(call, cell, schedule, io, gradients);
-  clear_padding(call.batch, schedule.live_rows(), io.d_input, call.plan.input_size);
+  clear_padding(call.batch, schedule.live_rows(), typed<T>(io.d_input), call.plan.input_size);
   const auto input = schedule.addresses(call.batch, typed<const T>(call.input));
   const auto d_input =
-      io.d_input.data ? schedule.addresses(call.batch, io.d_input) : std::vector<T*>{};
+      io.d_input.data ? schedule.addresses(call.batch, typed<T>(io.d_input)) : std::vector<T*>{};
   for (int64_t round = 0; round < gradients.rounds(); ++round) {
     loops.run(round);
     for (int direction = 0; direction < call.directions; ++direction) {

@@ -32,7 +32,8 @@ void drive(const Loop& loop, const Cell* cells) {
     resident::Driver<Cell, Loop> driver(loop, cells);
     if (driver.fits() && setting != "persistent") {
       const bool wins = driver.step_microseconds() <= stepwise_microseconds(loop.call);
-      return wins || setting == "resident" ? driver.run() : run_stepwise(pass);
+      if (!wins && setting != "resident") return run_stepwise(pass);
+      if (driver.run()) return;
     }
   }
   TE_CHECK(setting != "resident",

@@ -9,16 +9,15 @@ namespace torch_ext::cuda {
 // To the nearest, and to even on a tie.
 TE_DEVICE std::uint16_t half_bits(float x, Format format) {
   if (format == Format::kFloat16) return float16_bits(x);
+#if __CUDA_ARCH__ >= 800
+  return bfloat16_bits(x);
+#else
   const unsigned bits = __float_as_uint(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return x != x ? 0x7fff : rounded;
+#endif
 }
 
-// Loading apart from widening lets a load finish while other work goes on.
-TE_DEVICE unsigned load_bits(const void* data, int64_t index, Format format) {
-  if (is_half(format)) return static_cast<const std::uint16_t*>(data)[index];
-  return static_cast<const unsigned*>(data)[index];
-}
-
+// A half type's value is in the low bits.
 TE_DEVICE float widen(unsigned bits, Format format) {
   if (format == Format::kFloat16) return float16_value(bits);
   return __uint_as_float(format == Format::kBFloat16 ? bits << 16 : bits);
@@ -29,7 +28,8 @@ TE_DEVICE T load_as(const void* data, int64_t index, Format format) {
   if constexpr (sizeof(T) == 8) {
     return static_cast<const T*>(data)[index];
   } else {
-    return widen(load_bits(data, index, format), format);
+    if (is_half(format)) return widen(static_cast<const std::uint16_t*>(data)[index], format);
+    return static_cast<const float*>(data)[index];
   }
 }
 

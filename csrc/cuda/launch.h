@@ -5,6 +5,9 @@
 #include <assert.h>
 #include <cuda_runtime.h>
 
+#include <map>
+#include <mutex>
+
 #include "core/runtime.h"
 #include "cuda/instructions.h"
 
@@ -24,15 +27,23 @@ inline void check(cudaError_t status) {
   TE_CHECK(status != cudaErrorNoKernelImageForDevice,
            "torch_ext was not built for this GPU: rebuild with its architecture in "
            "TORCH_CUDA_ARCH_LIST");
+  TE_CHECK(status != cudaErrorUnsupportedPtxVersion,
+           "torch_ext has only PTX for this GPU, which its NVIDIA driver is too old to compile: "
+           "update the driver, or rebuild with the GPU's architecture in TORCH_CUDA_ARCH_LIST");
   TE_CHECK(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status));
 }
 
 inline cudaStream_t stream() { return static_cast<cudaStream_t>(runtime::current_stream()); }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+inline int current_device() {
+  int device;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
   return value;
 }
 
@@ -61,45 +72,83 @@ void allow_shared(int64_t shared) {
                              kReservedShared + shared_limit()));
 }
 
+inline cudaLaunchConfig_t launch_config(dim3 grid, int64_t shared,
+                                        cudaLaunchAttribute* attribute = nullptr) {
+  return {grid, dim3(kThreads), size_t(kReservedShared + shared), stream(), attribute, !!attribute};
+}
+
 template <class Kernel>
-void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel) {
+void launch(int64_t blocks_x, int blocks_y, int64_t shared, const Kernel& kernel,
+            cudaLaunchAttribute* attribute = nullptr) {
   if (blocks_x == 0) return;
   TE_CHECK(blocks_x <= INT32_MAX, "a CUDA launch holds fewer than 2**31 blocks, got ", blocks_x);
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks_x, blocks_y);
-  config.blockDim = dim3(kThreads);
-  config.dynamicSmemBytes = kReservedShared + shared;
-  config.stream = stream();
+  const cudaLaunchConfig_t config = launch_config(dim3(blocks_x, blocks_y), shared, attribute);
   allow_shared<Kernel>(shared);
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel));
 }
 
-// How many of a kernel's blocks the device can run at once.
+// For blocks that wait for each other: they all run at once, or this returns false. That can happen
+// within the device's occupancy, when the process has only a share of it, as under MPS.
 template <class Kernel>
-int capacity(int64_t shared) {
-  if (shared > shared_limit()) return 0;
-  allow_shared<Kernel>(shared);
-  int blocks;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, run<Kernel>, kThreads,
-                                                      kReservedShared + shared));
-  return blocks * processors();
-}
-
-// For blocks that wait for each other: they all run at once, or the launch fails.
-template <class Kernel>
-void launch_together(int blocks_x, int blocks_y, int64_t shared, Kernel kernel) {
+bool launch_together(int blocks_x, int blocks_y, int64_t shared, Kernel kernel) {
   void* arguments[] = {&kernel};
   allow_shared<Kernel>(shared);
-  check(cudaLaunchCooperativeKernel(run<Kernel>, dim3(blocks_x, blocks_y), dim3(kThreads),
-                                    arguments, kReservedShared + shared, stream()));
+  const cudaError_t status =
+      cudaLaunchCooperativeKernel(run<Kernel>, dim3(blocks_x, blocks_y), dim3(kThreads), arguments,
+                                  kReservedShared + shared, stream());
+  if (status != cudaErrorCooperativeLaunchTooLarge) return check(status), true;
+  cudaGetLastError();  // forgets it
+  return false;
 }
 
-// A library built for an older GPU may run on a newer one, without the newer instructions.
+constexpr int kMaxCluster = 16;
+
+inline cudaLaunchAttribute clusters_of(unsigned blocks) {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
+
+// What a device can run of a kernel at once, with all of a block's shared memory.
+struct Occupancy {
+  // Of the kernel's code. One built for an older GPU runs without the newer instructions.
+  int architecture;
+  int64_t shared;
+  int blocks, cooperating_blocks;
+  int clusters[kMaxCluster + 1];  // by their blocks
+};
+
 template <class Kernel>
-bool built_for_tensor_cores() {
+Occupancy query_occupancy() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, run<Kernel>));
-  return attributes.ptxVersion >= 80;
+  Occupancy own{attributes.ptxVersion, shared_limit()};
+  allow_shared<Kernel>(own.shared);
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&own.blocks, run<Kernel>, kThreads,
+                                                      kReservedShared + own.shared));
+  own.blocks *= processors();
+  own.cooperating_blocks = device_attribute(cudaDevAttrCooperativeLaunch) ? own.blocks : 0;
+  if (own.architecture < 90 || !device_attribute(cudaDevAttrClusterLaunch)) return own;
+  check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  for (int blocks = 2; blocks <= kMaxCluster; ++blocks) {
+    cudaLaunchAttribute attribute = clusters_of(blocks);
+    const cudaLaunchConfig_t config = launch_config(dim3(blocks), own.shared, &attribute);
+    int count;  // a size that the device lacks is an error
+    if (cudaOccupancyMaxActiveClusters(&count, run<Kernel>, &config) != cudaSuccess) break;
+    own.clusters[blocks] = count;
+  }
+  cudaGetLastError();
+  return own;
+}
+
+template <class Kernel>
+const Occupancy& occupancy() {
+  static std::mutex mutex;
+  static std::map<int, Occupancy> by_device;
+  const std::lock_guard lock(mutex);
+  const int device = current_device();
+  if (!by_device.count(device)) by_device[device] = query_occupancy<Kernel>();
+  return by_device[device];
 }
 
 template <class Body>

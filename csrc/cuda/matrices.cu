@@ -21,7 +21,63 @@ Operand gather(int64_t rows, int64_t width, Precision precision, const Source& s
   return copy;
 }
 
+// A thread takes one column of a few rows, so that it has several loads in flight.
+struct CopyKernel {
+  static constexpr int kRows = 8;
+  FixedList<Copies::Copy, Copies::kMost> list;
+
+  TE_INLINE static int64_t threads(const Matrix& matrix) {
+    return ceil_div(matrix.rows, kRows) * matrix.columns;
+  }
+
+  TE_DEVICE void operator()() const {
+    const Matrix to = list[blockIdx.y].to, from = list[blockIdx.y].from;
+    for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < threads(to);
+         i += int64_t(gridDim.x) * kThreads) {
+      const int64_t first = i / to.columns * kRows, column = i % to.columns;
+      const auto copy = [&](auto element, const auto& value_of) {
+        decltype(element) elements[kRows] = {};
+        const auto* source = static_cast<const decltype(element)*>(from.data) + column;
+        unroll<kRows>([&](auto k) {
+          if (first + k < to.rows) elements[k] = source[(first + k) * from.row_stride];
+        });
+        unroll<kRows>([&](auto k) {
+          if (first + k >= to.rows) return;
+          store_as(const_cast<void*>(to.data), (first + k) * to.row_stride + column, to.format,
+                   value_of(elements[k]));
+        });
+      };
+      if (is_half(from.format)) {
+        copy(std::uint16_t{}, [&](unsigned bits) { return widen(bits, from.format); });
+      } else if (from.format == Format::kFloat64) {
+        copy(0., [](double x) { return x; });
+      } else {
+        copy(0.f, [](float x) { return x; });
+      }
+    }
+  }
+};
+
 }  // namespace
+
+void Copies::add(const Matrix& to, const Matrix& from) {
+  if (list_.size == kMost) run();
+  list_.add({to, from});
+}
+
+Operand Copies::converted(const Matrix& matrix, Format format) {
+  if (matrix.format == format) return Operand(matrix);
+  const Operand copy(format, matrix.rows, matrix.columns);
+  add(copy, matrix);
+  return copy;
+}
+
+void Copies::run() {
+  int64_t threads = 0;
+  for (const Copy& copy : list_) threads = greater(threads, CopyKernel::threads(copy.to));
+  launch(lesser(ceil_div(threads, kThreads), 8 * processors()), list_.size, 0, CopyKernel{list_});
+  list_.size = 0;
+}
 
 // cuBLAS has its fastest kernels for rows that start at multiples of 16 bytes.
 Operand::Operand(Format format, int64_t rows, int64_t columns)
@@ -38,9 +94,10 @@ Precision gemm_precision(Precision precision) {
 }
 
 Operand converted(const Matrix& matrix, Format format) {
-  if (matrix.format == format) return Operand(matrix);
-  return gather(matrix.rows, matrix.columns, {matrix.format, format},
-                [=] __device__(int64_t row) -> const void* { return Operand::row(matrix, row); });
+  Copies copies;
+  const Operand result = copies.converted(matrix, format);
+  copies.run();
+  return result;
 }
 
 Operand live_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
@@ -71,7 +128,8 @@ Operand window_rows(const Batch& batch, const Steps<const char>& tensor, int64_t
 }
 
 void multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate) {
-  if (!accumulate || !is_half(a.format)) return runtime::prepare_product(out, a, b, accumulate)();
+  if (!accumulate || a.format == out.format)
+    return runtime::prepare_product(out, a, b, accumulate)();
   const Operand product(Format::kFloat32, out.rows, out.columns);
   const Matrix term = product;
   multiply(term, a, b);

@@ -27,6 +27,24 @@ struct Operand : Matrix {
   runtime::Buffer<char> memory_{0};
 };
 
+// Copies of matrices with contiguous rows, each from one type to another. They share a launch,
+// since a small layer's time goes to the host's launches.
+class Copies {
+ public:
+  void add(const Matrix& to, const Matrix& from);
+  // A view if the matrix has that format, and otherwise a copy, which run() fills.
+  Operand converted(const Matrix& matrix, Format format);
+  void run();
+
+  struct Copy {
+    Matrix to, from;
+  };
+  static constexpr int kMost = 16;
+
+ private:
+  FixedList<Copy, kMost> list_;
+};
+
 // The stored type, and that in which this device's GEMMs take a call's operands.
 Precision gemm_precision(Precision precision);
 
@@ -41,7 +59,7 @@ Operand live_rows(const Batch& batch, const Steps<const char>& tensor, int64_t w
 Operand window_rows(const Batch& batch, const Steps<const char>& tensor, int64_t width,
                     Precision precision, Range steps, bool reversed);
 
-// out = a b, or out += a b.
+// out = a b, or out += a b. `out` has the operands' type or float32.
 void multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate = false);
 
 }  // namespace torch_ext::cuda

@@ -21,6 +21,8 @@ struct Gemm {
 
 template <class Cell, class Loop, class T = typename Cell::Scalar>
 struct Pass : Loop {
+  using OwnCell = Cell;
+  using OwnLoop = Loop;
   using Loop::call;
   Cell cells[2];
 

@@ -15,10 +15,11 @@ void project(const ForwardLoop<T>& loop, int direction, const Matrix& input, int
   }
 }
 
-// The most steps whose sums inference holds at once; a few times the cache makes launches rare.
+// The most steps whose sums inference holds at once; each window loads the weights again.
 template <class T>
 int64_t window_size(const Recurrence<T>& call) {
-  const int64_t budget = 2 * int64_t(device_attribute(cudaDevAttrL2CacheSize));
+  const int64_t budget =
+      greater(kLeastWindowBytes, 2 * int64_t(device_attribute(cudaDevAttrL2CacheSize)));
   const int64_t row_bytes = call.directions * call.plan.sums_width * sizeof(T);
   if (call.saved || call.batch.size == 0 || call.batch.rows * row_bytes <= budget) return 0;
   return greater(1, budget / (call.batch.size * row_bytes));

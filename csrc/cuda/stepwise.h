@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/passes.h"
+#include "cuda/plain_step.h"
 
 namespace torch_ext::cuda {
 
@@ -12,20 +13,20 @@ namespace torch_ext::cuda {
 template <class Pass, class T = typename Pass::Scalar>
 struct PointwiseKernel {
   Pass pass;
-  Matrix work, sources, results;  // each has a row for every direction and sequence
-  const int64_t* ranks;           // the sequences' order in those, or null for their own
+  StepBuffers buffers;
   int64_t step;
   int index;
 
   TE_DEVICE void operator()() const {
     const SequenceThreads threads(pass.call.batch, 1);
     if (step > threads.length) return;
-    const int64_t own =
-        threads.direction * pass.call.batch.size + (ranks ? ranks[threads.b] : threads.b);
-    T* row = static_cast<T*>(Operand::row(work, own));
+    const auto row_of = [&](const Matrix& matrix) {
+      return buffers.row(matrix, pass.call.batch, threads);
+    };
+    T* row = static_cast<T*>(row_of(buffers.work));
     if (pass.has(threads, index ? step : step - 1)) {
       const Gemm gemm = pass.gemm(threads.direction, (index ? index : pass.stages()) - 1);
-      const T* sums = static_cast<T*>(Operand::row(results, own));
+      const T* sums = static_cast<T*>(row_of(buffers.results));
       threads.each(gemm.matrix.columns,
                    [&](int i) { pass.deliver(threads, gemm, row, i, sums[i]); });
     }
@@ -35,7 +36,8 @@ struct PointwiseKernel {
     if (!pass.has(threads, step)) return;
     const Gemm gemm = pass.gemm(threads.direction, index);
     threads.each(gemm.matrix.rows, [&](int k) {
-      store_as(Operand::row(sources, own), k, sources.format, pass.source(threads, gemm, row, k));
+      store_as(row_of(buffers.sources), k, buffers.sources.format,
+               pass.source(threads, gemm, row, k));
     });
   }
 };
@@ -83,6 +85,19 @@ inline double stepwise_microseconds(const Recurrence<float>& call) {
                   sequence * call.directions * call.batch.size / processors());
 }
 
+template <class Pass>
+void launch_pointwise(const Pass& pass, const StepBuffers& buffers, int64_t step, int index) {
+  const Batch& batch = pass.call.batch;
+  if constexpr (sizeof(typename Pass::Scalar) == 4) {
+    if (is_plain(pass.call, pass.cells)) {
+      const PlainStep<typename Pass::OwnCell, typename Pass::OwnLoop> kernel{
+          pass, {pass.cells[0], pass.cells[1]}, buffers, step};
+      return launch(batch.size * kernel.blocks_per_sequence(), pass.call.directions, 0, kernel);
+    }
+  }
+  launch(batch.size, pass.call.directions, 0, PointwiseKernel<Pass>{pass, buffers, step, index});
+}
+
 template <class Pass, class T = typename Pass::Scalar>
 void run_stepwise(const Pass& pass) {
   const Batch& batch = pass.call.batch;
@@ -114,15 +129,15 @@ void run_stepwise(const Pass& pass) {
       sorted ? runtime::Buffer<int64_t>(0) : rank_by_length(batch);
   std::sort(lengths.rbegin(), lengths.rend());
 
-  PointwiseKernel<Pass> pointwise{pass, work, sources, results, ranks.data()};
+  const StepBuffers buffers{work, sources, results, ranks.data()};
   const int64_t last = pass.steps.end < batch.steps ? pass.steps.end : longest_length(batch);
   int64_t live = batch.size;
-  for (pointwise.step = pass.steps.begin;; ++pointwise.step) {
-    while (!lengths.empty() && live > 0 && lengths[live - 1] <= pointwise.step) --live;
-    for (pointwise.index = 0; pointwise.index < pass.stages(); ++pointwise.index) {
-      launch(batch.size, directions, 0, pointwise);
-      if (pointwise.step >= last) return;
-      for (int d = 0; d < directions; ++d) products[pointwise.index * directions + d].run(live);
+  for (int64_t step = pass.steps.begin;; ++step) {
+    while (!lengths.empty() && live > 0 && lengths[live - 1] <= step) --live;
+    for (int index = 0; index < pass.stages(); ++index) {
+      launch_pointwise(pass, buffers, step, index);
+      if (step >= last) return;
+      for (int d = 0; d < directions; ++d) products[index * directions + d].run(live);
     }
   }
 }

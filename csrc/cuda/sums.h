@@ -30,6 +30,7 @@ struct ColumnSums {
     const Range part = split(rows, blockIdx.y, gridDim.y);
     T sum = 0;
     if (column < columns) {
+#pragma unroll 8
       for (int64_t row = part.begin + thread / across; row < part.end; row += kThreads / across) {
         sum += term(row, column);
       }

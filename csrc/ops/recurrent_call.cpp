@@ -144,12 +144,12 @@ RecurrentBackward<T> RecurrentCall<T>::backward() {
     io.d_final.part[part] = state(grads[first_state + part], "a state's gradient", part);
   }
   if (call_.backward->wants_input) {
-    io.d_input = typed<T>(call_.sequence_result(call_.input_size(), call_.arithmetic()));
+    io.d_input = call_.sequence_result(call_.input_size(), call_.stored());
   }
   io.wants_weights = call_.backward->wants_weights;
   for (size_t i = 0; io.wants_weights && i < weights.size(); ++i) {
     if (!weights[i]) continue;
-    io.d_weights[i / slots_][i % slots_] = call_.result<T>(weights[i]->sizes(), call_.arithmetic());
+    io.d_weights[i / slots_][i % slots_] = call_.result<void>(weights[i]->sizes(), call_.stored());
   }
   for (int i = 0; i < int(states.size()); ++i) {
     if (!states[i]) continue;

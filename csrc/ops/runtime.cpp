@@ -56,7 +56,7 @@ std::function<void()> prepare_product(const Matrix& out, const Matrix& a, const 
   const Tensor result = as_tensor(out);
   if (a.columns == 0) return [=] { torch::stable::fill_(result, 0); };
   const Tensor left = as_tensor(a), right = as_tensor(b);
-  if (is_half(a.format)) return [=] { multiply_into_float32(result, left, right); };
+  if (a.format != out.format) return [=] { multiply_into_float32(result, left, right); };
   return [=] { device::addmm(result.get(), left.get(), right.get(), accumulate); };
 }
 

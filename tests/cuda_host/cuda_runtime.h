@@ -26,25 +26,41 @@ using cudaStream_t = struct Stream*;
 using cudaError_t = const char*;  // the message
 constexpr cudaError_t cudaSuccess = nullptr;
 inline const cudaError_t cudaErrorNoKernelImageForDevice = "no kernel image";
+inline const cudaError_t cudaErrorUnsupportedPtxVersion = "unsupported PTX";
+inline const cudaError_t cudaErrorCooperativeLaunchTooLarge = "too many blocks";
 
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrL2CacheSize,
-  cudaDevAttrCooperativeLaunch
+  cudaDevAttrCooperativeLaunch,
+  cudaDevAttrClusterLaunch
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributeNonPortableClusterSizeAllowed
+};
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 
 struct cudaFuncAttributes {
   int ptxVersion;
 };
 
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    dim3 clusterDim;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 namespace cuda_host {
@@ -58,6 +74,8 @@ void barrier(int line);
 std::uint64_t exchange(std::uint64_t bits, unsigned lane);
 void trip(const char* condition);
 cudaError_t allow_shared(const void* kernel, size_t bytes);
+int architecture();
+int clusters(const cudaLaunchConfig_t& config);
 int blocks_per_processor(const void* kernel, size_t shared);
 cudaError_t launch(const cudaLaunchConfig_t& config, bool cooperative, const void* kernel,
                    size_t argument_bytes, const std::function<void()>& body);
@@ -93,10 +111,12 @@ T __shfl_up_sync(unsigned, T value, unsigned distance) {
   return cuda_host::from_lane(value, lane < distance ? lane : lane - distance);
 }
 
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
@@ -105,13 +125,14 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 
 template <class Argument>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, int bytes) {
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute attribute, int bytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   return cuda_host::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
 }
 
 template <class Argument>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Argument)) {
-  attributes->ptxVersion = 80;
+  attributes->ptxVersion = cuda_host::architecture();
   return cudaSuccess;
 }
 
@@ -119,6 +140,13 @@ template <class Argument>
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void (*kernel)(Argument),
                                                           int, size_t shared) {
   *blocks = cuda_host::blocks_per_processor(reinterpret_cast<const void*>(kernel), shared);
+  return cudaSuccess;
+}
+
+template <class Argument>
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, void (*)(Argument),
+                                           const cudaLaunchConfig_t* config) {
+  *clusters = cuda_host::clusters(*config);
   return cudaSuccess;
 }
 

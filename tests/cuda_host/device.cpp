@@ -38,6 +38,14 @@ cudaError_t allow_shared(const void* kernel, size_t bytes) {
   return cudaSuccess;
 }
 
+int architecture() { return 10 * settings.major; }
+
+// A cluster lies within one partition of the processors.
+int clusters(const cudaLaunchConfig_t& config) {
+  const int partition = std::min(settings.processors, 16);
+  return settings.processors / partition * (partition / config.attrs->val.clusterDim.x);
+}
+
 // As for a kernel that takes all the registers it may.
 int blocks_per_processor(const void* kernel, size_t shared) {
   const std::lock_guard lock(device);
@@ -56,26 +64,36 @@ cudaError_t launch(const cudaLaunchConfig_t& config, bool cooperative, const voi
   if (threads == 0 || threads > kThreadLimit || threads % kWarp) return "invalid block";
   if (!blocks_per_processor(kernel, config.dynamicSmemBytes)) return "too much shared memory";
   if (argument_bytes > kArgumentLimit) return "kernel arguments too large";
-  if (cooperative && grid.x * grid.y > unsigned(settings.processors)) {
-    return "too many blocks in a cooperative launch";
+  if (cooperative && (settings.shares_device || grid.x * grid.y > unsigned(settings.processors))) {
+    return cudaErrorCooperativeLaunchTooLarge;
+  }
+  const bool clustered = config.numAttrs > 0;
+  if (clustered &&
+      (settings.major < 9 || config.attrs->val.clusterDim.x != grid.x || !clusters(config))) {
+    return "invalid cluster";
   }
   if (const cudaError_t error = check_stream(config.stream)) return error;
   ++counts.launches;
   counts.cooperative_launches += cooperative;
+  counts.cluster_launches += clustered;
   // Any other launch is promised nothing about which blocks run together.
-  return run_grid(grid, threads, config.dynamicSmemBytes, cooperative ? grid.x * grid.y : 2, body);
+  const unsigned at_once = cooperative ? grid.x * grid.y : clustered ? grid.x : 2;
+  return run_grid(grid, threads, config.dynamicSmemBytes, at_once, clustered, body);
 }
 
 }  // namespace cuda_host
 
+// Other limits make another device, since the kernels keep what they have asked about each.
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  const cuda_host::Settings& own = cuda_host::settings;
+  *device = own.shared_per_block << 10 | own.processors << 4 | own.major;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const cuda_host::Settings& own = cuda_host::settings;
-  const int values[] = {own.processors, own.shared_per_block, own.major, own.cache_bytes, 1};
+  const int values[] = {own.processors, own.shared_per_block, own.major, own.cache_bytes, 1,
+                        own.major >= 9};
   *value = values[attribute];
   return cudaSuccess;
 }

@@ -15,19 +15,21 @@ struct Settings {
   int host_sees_lengths = 0;  // if not, the ops take every tensor of lengths for a GPU's
   int skips_waits = 0;        // a fault: every wait for other blocks ends at once
   int loses_arrivals = 0;     // a fault: none ever ends
+  int shares_device = 0;      // as under MPS: no cooperative launch fits
   int watches_asserts = 0;    // a failed assert is then no error
 };
 
 struct Counts {
-  int synchronisations, launches, cooperative_launches, tensor_core_products, gemm_rows;
+  int synchronisations, launches, cooperative_launches, cluster_launches, tensor_core_products,
+      gemm_rows;
   const char* failed_assert;
 };
 
 extern Settings settings;
 extern Counts counts;
 
-// Runs a grid with `at_once` blocks at a time. Returns what went wrong.
-cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_once,
+// Runs a grid with `at_once` blocks at a time, which may be a cluster. Returns what went wrong.
+cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_once, bool clustered,
                      const std::function<void()>& body);
 
 }  // namespace cuda_host

@@ -38,13 +38,14 @@ def _integers(names):
 class Settings(ctypes.Structure):
     _fields_ = _integers(
         "processors cache_bytes shared_per_block major seed host_sees_lengths skips_waits "
-        "loses_arrivals watches_asserts"
+        "loses_arrivals shares_device watches_asserts"
     )
 
 
 class Counts(ctypes.Structure):
     _fields_ = [
-        *_integers("synchronisations launches cooperative_launches tensor_core_products gemm_rows"),
+        *_integers("synchronisations launches cooperative_launches cluster_launches"),
+        *_integers("tensor_core_products gemm_rows"),
         ("failed_assert", ctypes.c_char_p),
     ]
 

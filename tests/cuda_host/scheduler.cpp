@@ -32,8 +32,16 @@ namespace {
 
 constexpr unsigned kWarp = 32;
 constexpr size_t kSharedRoom = 256 << 10, kStackBytes = 256 << 10;
+constexpr int kMostCopies = 64;
 
 enum class State { kRunnable, kAtBarrier, kAtShuffle, kAtProduct, kLooking, kDone };
+
+struct Copy {
+  void* to;
+  uint4 value;
+  int size;
+  int batch;
+};
 
 struct Fiber {
   void* resume[5];
@@ -43,6 +51,9 @@ struct Fiber {
   unsigned lane = 0;
   std::uint64_t offered = 0, received = 0;
   Fragments* fragments = nullptr;
+  Copy copies[kMostCopies];  // a container's calls of the C library would look like races
+  int pending_copies = 0, batches = 0;
+  unsigned cluster_syncs = 0;
 };
 
 // A place where blocks run, one after another.
@@ -63,7 +74,8 @@ Fiber* self;
 Indices current;
 const std::function<void()>* kernel_body;
 cudaError_t failure;
-char launch_start, launch_end;
+char launch_start, launch_end, cluster_events[2];
+unsigned block_threads, cluster_arrivals;
 std::minstd_rand order;
 
 void release(void* event) { __tsan_release ? __tsan_release(event) : void(); }
@@ -123,24 +135,28 @@ void start_block(dim3 block, unsigned threads, size_t shared) {
   for (size_t i = 0; i < shared / 8; ++i) words[i] = ~std::uint64_t(0);  // NaN
   seat->block = block;
   ++seat->blocks;
-  for (unsigned thread = 0; thread < threads; ++thread)
-    seat->fibers[thread].state = State::kRunnable;
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    Fiber& own = seat->fibers[thread];
+    own.state = State::kRunnable;
+    own.pending_copies = own.cluster_syncs = 0;
+  }
 }
 
-// Runs a warp until all its lanes are at a barrier, looking at a counter, or done.
+// Runs a warp until all its lanes are at a barrier or done, or one waits for another block.
 void run_warp(unsigned first) {
   Fiber* lanes[kWarp];
   for (unsigned lane = 0; lane < kWarp; ++lane) lanes[lane] = &seat->fibers[first + lane];
   for (;;) {
-    unsigned shuffling = 0, multiplying = 0;
+    unsigned shuffling = 0, multiplying = 0, looking = 0;
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       self = lanes[lane];
       current.thread.x = first + lane;
       if (self->state == State::kRunnable) switch_fiber(scheduler, *self);
       shuffling += self->state == State::kAtShuffle;
       multiplying += self->state == State::kAtProduct;
+      looking += self->state == State::kLooking;
     }
-    if (shuffling + multiplying == 0) return;
+    if (shuffling + multiplying == 0 || looking) return;
     if (multiplying == kWarp) {
       Fragments* fragments[kWarp];
       for (unsigned lane = 0; lane < kWarp; ++lane) fragments[lane] = lanes[lane]->fragments;
@@ -187,10 +203,11 @@ Progress run_to_barrier(unsigned threads) {
 
 }  // namespace
 
-cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_once,
+cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_once, bool clustered,
                      const std::function<void()>& body) {
   constexpr int kLongestTurn = 8;  // in barriers: enough for a block to get steps ahead
   gridDim = grid;
+  block_threads = threads;
   kernel_body = &body;
   failure = cudaSuccess;
   order.seed(settings.seed + 1);
@@ -203,11 +220,15 @@ cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_onc
     start_block(dim3(block % grid.x, block / grid.x), threads, shared);
   };
   std::vector<Seat*> busy;
-  while (started < std::min<size_t>(blocks, at_once)) {
-    seat =
-        busy.emplace_back(busy.size() < seats.size() ? &seats[busy.size()] : &seats.emplace_back());
-    start_next();
-  }
+  const auto fill_seats = [&] {
+    cluster_arrivals = 0;
+    while (started < blocks && busy.size() < at_once) {
+      seat = busy.emplace_back(busy.size() < seats.size() ? &seats[busy.size()]
+                                                          : &seats.emplace_back());
+      start_next();
+    }
+  };
+  fill_seats();
   release(&launch_start);  // after mapping the seats' memory, which counts as a write
   while (!busy.empty()) {
     const auto chosen = busy.begin() + order() % busy.size();
@@ -218,8 +239,9 @@ cudaError_t run_grid(dim3 grid, unsigned threads, size_t shared, unsigned at_onc
       progress = run_to_barrier(threads);
     }
     if (progress != Progress::kDone) continue;
-    if (started == blocks) {
+    if (started == blocks || clustered) {
       busy.erase(chosen);
+      if (busy.empty()) fill_seats();
     } else {
       start_next();
     }
@@ -259,6 +281,82 @@ void trip(const char* condition) {
 namespace torch_ext::cuda {
 
 char* shared_bytes() { return cuda_host::seat->shared; }
+
+void deliver_later(void* to, uint4 value, int size) {
+  cuda_host::Fiber& own = *cuda_host::self;
+  if (own.pending_copies == cuda_host::kMostCopies) return cuda_host::trip("too many copies");
+  own.copies[own.pending_copies++] = {to, value, size, own.batches};
+}
+
+void commit_copies() { ++cuda_host::self->batches; }
+
+void wait_for_copies(int pending) {
+  cuda_host::Fiber& own = *cuda_host::self;
+  int left = 0;
+  for (int i = 0; i < own.pending_copies; ++i) {
+    const cuda_host::Copy copy = own.copies[i];
+    if (copy.batch >= own.batches - pending) {
+      own.copies[left++] = copy;
+    } else if (copy.size == sizeof(uint4)) {
+      *static_cast<uint4*>(copy.to) = copy.value;
+    } else {
+      *static_cast<unsigned*>(copy.to) = copy.value.x;
+    }
+  }
+  own.pending_copies = left;
+}
+
+void cluster_sync() {
+  using namespace cuda_host;
+  char* event = cluster_events + self->cluster_syncs % 2;
+  const unsigned all = ++self->cluster_syncs * gridDim.x * block_threads;
+  release(event);
+  for (++cluster_arrivals; cluster_arrivals < all;) wait(State::kLooking);
+  acquire(event);
+}
+
+namespace {
+
+struct ByteBarrier {
+  int missing;
+  bool expects, parity;
+
+  void add(int bytes) {
+    cuda_host::release(this);
+    missing += bytes;
+    if (expects && missing == 0) expects = false, parity = !parity;
+  }
+};
+
+}  // namespace
+
+void init_byte_barrier(std::uint64_t* barrier) { new (barrier) ByteBarrier{}; }
+
+void expect_bytes(std::uint64_t* barrier, int bytes) {
+  auto* own = reinterpret_cast<ByteBarrier*>(barrier);
+  assert(!own->expects);
+  own->expects = true;
+  own->add(bytes);
+}
+
+void count_bytes(void* barrier, int bytes) { static_cast<ByteBarrier*>(barrier)->add(-bytes); }
+
+void wait_for_bytes(std::uint64_t* barrier, unsigned parity) {
+  if (cuda_host::settings.skips_waits) return;
+  for (int looks = 0; reinterpret_cast<volatile ByteBarrier*>(barrier)->parity == parity; ++looks) {
+    if (looks == kPatience) return cuda_host::trip("a wait for bytes never ended");
+    cuda_host::wait(cuda_host::State::kLooking);
+  }
+  cuda_host::acquire(barrier);
+}
+
+// A cluster has the first seats.
+void* in_block(int block, void* address) {
+  using namespace cuda_host;
+  const auto other = std::find_if(seats.begin(), seats.begin() + gridDim.x,
+                                  [&](const Seat& own) { return int(own.block.x) == block; });
+  return other->shared + (static_cast<char*>(address) - seat->shared);
+}
 
 void release_increment(unsigned* counter) {
   cuda_host::release(counter);

@@ -81,7 +81,7 @@ def test_a_batch_in_rounds(name, form, cuda_device):
 
 @pytest.mark.parametrize("options", [{}, {"layer_norm": True, "proj_size": 7}], ids=str)
 def test_nan_stays_in_its_own_episode(options, cuda_device):
-    """Neither a mailbox's padding nor a later round may keep it."""
+    """Neither an exchange buffer's padding nor a later round may keep it."""
     batch = 2000 if cuda_device.type == "cuda" else 60
     x = torch.randn(4, batch, 3, device=cuda_device)
     x[1, 2] = torch.nan
@@ -176,6 +176,57 @@ def across_blocks(**settings):
         results = outputs_and_gradients(layer, torch.randn(3, 2, 3))
     assert counts.cooperative_launches == 2
     return results, counts.failed_assert
+
+
+@host_only
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+@pytest.mark.parametrize("major", [8, 9])
+def test_torchs_cells_in_a_cluster_and_without(name, major, monkeypatch):
+    layer = getattr(torch_ext.nn, name)(3, 300 if name == "RNN" else 190)
+    with device_with(major=major, seed=1) as counts:
+        assert largest_error(layer, torch.randn(3, 3, 3), monkeypatch) < 1e-6
+    assert (counts.cluster_launches, counts.cooperative_launches) == {8: (0, 2), 9: (2, 0)}[major]
+
+
+def test_options_over_more_steps_than_the_table_of_rows_holds(cuda_device):
+    case = make_case("lstm", 8, form="packed", steps=61, batch=2, sizes=(3, 5), plain=True)
+    check_against_reference(case, cuda_device, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+@pytest.mark.parametrize("driver", ["resident", "stepwise"])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-6), (torch.float16, 3e-3)], ids=str
+)
+def test_torchs_cells_with_lengths_and_resets(name, driver, dtype, bound, cuda_device, monkeypatch):
+    """An odd size puts half types' rows at odd addresses, and 57 steps refill the table of rows."""
+    layer = getattr(torch_ext.nn, name)(3, 5, bidirectional=True).to(cuda_device, dtype)
+    x, states = torch.randn(57, 3, 3).to(dtype), torch.randn(2, 2, 2, 3, 5).to(dtype)
+    reset = (torch.rand(57, 3) < 0.1).to(cuda_device)
+
+    def results(driver, dtype):
+        monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", driver)
+        given = [each.to(cuda_device, dtype).requires_grad_() for each in (x, states)]
+        hx, restart = (tuple(own) if name == "LSTM" else own[0] for own in given[1])
+        output, final = layer.to(dtype)(
+            given[0], hx, lengths=[29, 0, 57], reset=reset, reset_state=restart
+        )
+        loss = sum(each.double().sin().sum() for each in (output, *final))
+        return [output, *final, *torch.autograd.grad(loss, [*given, *layer.parameters()])]
+
+    for got, want in zip(results(driver, dtype), results("persistent", torch.float64), strict=True):
+        assert (got - want).norm() < bound * want.norm()
+
+
+@host_only
+def test_a_refused_launch_goes_to_the_next_driver(monkeypatch):
+    layer, x = torch_ext.nn.LSTM(3, 135, layer_norm=True), torch.randn(3, 2, 3)
+    with device_with(shares_device=True) as counts:
+        with pytest.raises(RuntimeError, match="DRIVER=resident needs"):
+            layer(x)
+        monkeypatch.setenv("TORCH_EXT_CUDA_DRIVER", "auto")
+        assert largest_error(layer, x, monkeypatch) < 1e-5
+    assert counts.tensor_core_products == 0
 
 
 @host_only

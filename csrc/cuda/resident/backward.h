@@ -1,4 +1,4 @@
-// A thread's backward loop: forward's loop with the transposed weights, and the stages in reverse.
+// A thread's backward loop: forward's with the transposed weights, and the stages in reverse.
 #pragma once
 
 #include "cuda/resident/thread.h"
@@ -9,7 +9,7 @@ template <class Cell, bool kPlain>
 class Backward : public Thread<Cell, BackwardLoop<float>, kPlain> {
   using Base = Thread<Cell, BackwardLoop<float>, kPlain>;
   using Base::call;
-  using Base::layout;
+  using Base::kAhead;
   using Base::length;
   using Base::loop;
   using Base::plan;
@@ -19,88 +19,91 @@ class Backward : public Thread<Cell, BackwardLoop<float>, kPlain> {
   TE_DEVICE explicit Backward(const Arguments<Cell, BackwardLoop<float>>& arguments)
       : Base{arguments} {}
 
-  TE_DEVICE void run(int64_t job) {
+  TE_DEVICE void run(int job) {
     const Sequence own = this->sequence_of(job);
     const int end = this->start(own);
     if (length >= 0) {
       this->each_state([&](auto part) {
         unit.states[part] = loop.load_state(loop.io.d_final, own, part, unit.index);
+        d_restart_[part] = 0;
       });
     }
-    fetch(0, unit.values);
-    if (kPlain) fetch(1, upcoming_);
-    for (int step = 0; step < end; ++step) {
-      unit.live = step < length;
-      unit.exchange.change_mailbox();
-      unsigned cut = 0;
+    const auto prime = [&] {
 #pragma unroll 1
-      for (int stage = unit.plan.stages.size - 1; stage >= 0; --stage) {
-        this->run_cell(stage);
-        send(stage);
-        if (stage == 0) cut = end_step(step);
-        float result[1];
-        this->multiply(stage, step, result);
-        if (unit.live) deliver(stage, result[0] * this->dropout_at(stage));
-      }
-      if (!cut) continue;
-      this->each_state([&](auto part) {
-        unit.states[part] =
-            loop.divert(this->sequence_of(job), part, unit.index, unit.states[part]);
-      });
-    }
+      for (int step = -kAhead; step <= 0; ++step) read(step, step == 0, call.precision.stored);
+    };
+    this->each_step(job, end, prime, [&](int step, auto operand) { run_step(step, operand); });
     if (length < 0) return;
     this->each_state([&](auto part) {
-      loop.store_state(loop.io.d_initial, this->sequence_of(job), part, unit.index,
-                       unit.states[part]);
+      const Sequence own = this->sequence_of(job);
+      loop.store_state(loop.io.d_initial, own, part, unit.index, unit.states[part]);
+      loop.divert(own, part, unit.index, d_restart_[part]);
     });
   }
 
  private:
-  TE_DEVICE void fetch(int step, StepValues<Cell>& values) const {
-    values = {};
-    if (step >= length) return;
-    const int64_t index = this->index(step);
-    const float* record = this->rows().record[index];
-    this->each_field(unit.plan.recorded, [&](auto field) {
-      values.fields[field] = record[plan.offset[field] + unit.index];
-    });
-    if (unit.plan.has_scalars) {
-      unroll<kMaxScalars>([&](auto i) { values.scalars[i] = record[plan.scalars + i]; });
-    }
-    this->each_state([&](auto part) {
-      if (part >= unit.plan.outputs || !loop.io.d_outputs[part].data) return;
-      values.d_outputs[part] =
-          load_bits(this->rows().states[part][index], unit.index, call.precision.stored);
-    });
-    values.zoneout = this->zoneout_at(index);
-  }
-
-  TE_DEVICE void send(int stage) {
-    const int first = plan.stages[stage].target - unit.index;
-    if (unit.live) {
-      unit.exchange.send(layout.stages[stage], unit.row, [&](auto put) {
-        this->template each_field<Cell::kHidden>(this->targets(stage), [&](auto field) {
-          put(plan.offset[field] - first, unit.d(field));
+  template <class Operand>
+  TE_DEVICE void run_step(int step, Operand operand) {
+    int cut = 0;
+#pragma unroll 1
+    for (int stage = unit.plan.stages.size - 1; stage >= 0; --stage) {
+      this->run_cell(stage);
+      this->send(stage, operand, [&](auto put) {
+        unroll<Cell::kHidden>([&](auto field) {
+          if (contains(this->targets(stage), field)) put(unit.d(field));
         });
       });
+      if (stage == 0) {
+        if (unit.live) {
+          write(step);
+          cut = this->rows(step).cut;
+          read(step + 1, true, this->stored(operand));
+        }
+        unroll<kAllFields<Cell>>([&](auto field) { unit.set_d(field, 0); });  // frees the registers
+      }
+      this->multiply(stage, step, operand,
+                     [&](auto sum) { deliver(stage, sum.results[0] * this->dropout_at(stage)); });
     }
-    unit.exchange.arrive();
+    unroll<Cell::kStates>([&](auto part) {
+      if (cut) d_restart_[part] += unit.states[part], unit.states[part] = 0;
+    });
   }
 
-  // Puts the gradients away and reads ahead, while the group waits. Returns whether a cut follows.
-  // Only a plain cell has the registers to read two steps ahead.
-  TE_DEVICE unsigned end_step(int step) {
-    unsigned cut = 0;
-    if (unit.live) {
-      float* row = this->rows().gradient[this->index(step)] + unit.index;
-      this->each_field(unit.plan.differentiated,
-                       [&](auto field) { row[plan.offset[field]] = unit.d(field); });
-      cut = this->cut_before(step);
-    }
-    unroll<kAllFields<Cell>>([&](auto field) { unit.set_d(field, 0); });  // frees the registers
-    if (kPlain) unit.values = upcoming_;
-    kPlain ? fetch(step + 2, upcoming_) : fetch(step + 1, unit.values);
-    return cut;
+  // Takes what forward saved of a step, and its results' gradients, and fetches a later step's.
+  // Past the sequence's end, what it takes is not used.
+  TE_DEVICE void read(int step, bool takes, Format stored) {
+    const auto take = [&](Prefetched values) {
+      if (!takes) return;
+      const auto& rows = this->rows(step);
+      unit.values = {};
+      this->each_field(unit.plan.recorded, [&](auto field) { unit.set(field, values.take()); });
+      if (unit.plan.has_scalars) {
+        unroll<kMaxScalars>([&](auto i) { unit.set_scalar(i, values.take()); });
+      }
+      if (this->has_zoneout_mask())
+        unit.values.zoneout = values.take_bits(rows.zoneout + unit.index);
+      this->each_output(rows, stored, [&](auto part, const char* address) {
+        unit.values.d_outputs[part] = widen(values.take_bits(address), stored);
+      });
+    };
+    this->ring.advance(take, [&](Prefetched values) {
+      if (step + kAhead >= length) return;
+      const auto& rows = this->rows(step + kAhead);
+      this->each_field_in(rows.record, unit.plan.recorded,
+                          [&](auto, const float* address) { values.fetch(address); });
+      if (unit.plan.has_scalars) {
+        unroll<kMaxScalars>([&](auto i) { values.fetch(rows.record + plan.scalars + i); });
+      }
+      if (this->has_zoneout_mask()) values.fetch_bits(rows.zoneout + unit.index, 1);
+      this->each_output(rows, stored, [&](auto, const char* address) {
+        values.fetch_bits(address, bytes_of(stored));
+      });
+    });
+  }
+
+  TE_DEVICE void write(int step) const {
+    this->each_field_in(this->rows(step).gradient, unit.plan.differentiated,
+                        [&](auto field, float* address) { *address = unit.d(field); });
   }
 
   TE_DEVICE void deliver(int stage, float d_source) {
@@ -114,7 +117,7 @@ class Backward : public Thread<Cell, BackwardLoop<float>, kPlain> {
     });
   }
 
-  StepValues<Cell> upcoming_;
+  float d_restart_[Cell::kStates] = {};  // the sum over the cuts
 };
 
 }  // namespace torch_ext::cuda::resident

@@ -2,7 +2,6 @@
 // recurrent weights in registers and shared memory, and each unit's fields in a thread's registers.
 #pragma once
 
-#include "cells/plain.h"
 #include "cuda/resident/backward.h"
 #include "cuda/resident/forward.h"
 
@@ -13,8 +12,8 @@ struct Kernel : Arguments<Cell, Loop> {
   TE_DEVICE void operator()() const {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
     std::conditional_t<Loop::kBackward, Backward<Cell, kPlain>, Forward<Cell, kPlain>> self(*this);
-    const int64_t jobs = this->loop.call.directions * this->layout.jobs_per_direction;
-    for (int64_t job = blockIdx.y; job < jobs; job += gridDim.y) self.run(job);
+    const int jobs = this->loop.call.directions * this->layout.jobs_per_direction;
+    for (int job = blockIdx.y; job < jobs; job += gridDim.y) self.run(job);
     self.finish();
 #endif
   }
@@ -26,33 +25,33 @@ class Driver {
   Driver(const Loop& loop, const Cell* cells) : arguments_{loop, {cells[0], cells[1]}} {
     with_kernel([&](auto* kernel, Build build) {
       using Own = std::remove_pointer_t<decltype(kernel)>;
-      if (has_tensor_cores() && built_for_tensor_cores<Own>()) {
-        choice_ = choose_layout(loop.call, build, capacity<Own>);
-      }
+      choice_ = choose_layout(loop.call, build, occupancy<Own>());
     });
   }
 
   bool fits() const { return choice_.has_value(); }
   double step_microseconds() const { return choice_->microseconds; }
 
-  void run() {
-    if (arguments_.loop.call.batch.size == 0) return;
+  // Returns false, having written nothing, if the device refuses to run a group's blocks together.
+  bool run() {
+    bool ran = true;
+    if (arguments_.loop.call.batch.size == 0) return ran;
     const Layout& layout = arguments_.layout = choice_->layout;
     with_kernel([&](auto* kernel, Build build) {
       const runtime::Buffer<char> memory = pack(arguments_.loop, build, layout, arguments_.packed);
       const std::remove_pointer_t<decltype(kernel)> own{arguments_};
-      if (layout.alone()) return launch(1, layout.groups, layout.shared_bytes, own);
-      launch_together(layout.blocks, layout.groups, layout.shared_bytes, own);
+      if (layout.scope == Scope::kGrid) {
+        ran = launch_together(layout.blocks, layout.groups, layout.shared_bytes, own);
+        return;
+      }
+      cudaLaunchAttribute cluster = clusters_of(layout.blocks);
+      launch(layout.blocks, layout.groups, layout.shared_bytes, own,
+             layout.scope == Scope::kCluster ? &cluster : nullptr);
     });
+    return ran;
   }
 
  private:
-  bool is_plain() const {
-    const Recurrence<float>& call = arguments_.loop.call;
-    return are_plain(arguments_.cells, call.directions) && call.plan.outputs <= 1 &&
-           !call.plan.zones_out && !call.dropout;
-  }
-
   template <class Body>
   void with_kernel(const Body& body) const {
     const auto with = [&](auto plain) {
@@ -60,7 +59,8 @@ class Driver {
       body(static_cast<Kernel<Cell, Loop, kPlain>*>(nullptr),
            kBuild<Cell, Loop::kBackward, kPlain>);
     };
-    is_plain() ? with(std::true_type{}) : with(std::false_type{});
+    is_plain(arguments_.loop.call, arguments_.cells) ? with(std::true_type{})
+                                                     : with(std::false_type{});
   }
 
   Arguments<Cell, Loop> arguments_;

@@ -5,32 +5,63 @@
 #pragma once
 
 #include "cells/layer_norm.h"
-#include "cuda/block.h"
 #include "cuda/resident/layout.h"
 
 namespace torch_ext::cuda::resident {
 
+// A unit has kOperands values in a stage's operand.
+template <int kOperands, bool kPlain>
 class Exchange {
  public:
   TE_DEVICE Exchange(const Layout& layout, const Packed& packed)
       : layout_(layout), packed_(packed) {
-    if (!layout.alone()) return;
+    if (in_grid()) return;
     // The padding of an operand's rows stays zero.
-    unsigned* words = reinterpret_cast<unsigned*>(post<true>());
-    for (int i = threadIdx.x; i < layout.post_bytes() / 4; i += kThreads) words[i] = 0;
+    uint4* words = reinterpret_cast<uint4*>(shared());
+    for (int i = threadIdx.x; i < layout.exchange_bytes() / 16; i += kThreads) words[i] = {};
+    if (in_cluster()) join_cluster();
+  }
+
+  // Once per step.
+  TE_DEVICE void change_buffer() { buffer_ = layout_.buffer_bytes - buffer_; }
+
+  TE_DEVICE int buffer() const { return buffer_; }
+
+  // values(put) calls put(x) for each of this unit's values, gate by gate, from `offset` on.
+  template <class Operand, class Values>
+  TE_DEVICE void send(int offset, Operand operand, const Values& values) const {
+    with_known(operand, [&](auto known) {
+      constexpr Format kFormat = decltype(known)::value;
+      using Word = std::conditional_t<kFormat == Format::kBFloat16 || kFormat == Format::kFloat16,
+                                      std::uint16_t, unsigned>;
+      const auto to = [&](char* buffers, const auto& store) {
+        char* address = buffers + (buffer_ + offset);
+        values([&](float x) {
+          store(reinterpret_cast<Word*>(address), Word(operand_bits(x, kFormat)));
+          address += kChunkBytes;
+        });
+      };
+      if (in_grid()) return to(global(), [](Word* address, Word x) { store_fresh(address, x); });
+      to(shared(), [](Word* address, Word x) { *address = x; });
+    });
   }
 
   // Work that others do not need belongs between these two, where it costs nothing.
   TE_DEVICE void arrive() {
     __syncthreads();
-    if (layout_.alone()) return;
+    if (in_cluster()) copy_to_cluster();
+    if (!in_grid()) return;
     arrivals_ += layout_.blocks;
-    if (threadIdx.x == 0) release_increment(counter());
+    if (threadIdx.x == kSignaller) release_increment(counter());
   }
 
   TE_DEVICE void wait() {
-    if (layout_.alone()) return;
-    if (threadIdx.x == 0) {
+    if (in_cluster()) {
+      wait_for_bytes(barrier(), arrivals_ / 2 % 2);
+      ++arrivals_;
+    }
+    if (!in_grid()) return;
+    if (threadIdx.x == kSignaller) {
       // The difference is right when the counter wraps.
       for (int looks = 0; !(flags_ & kLost) && int(acquire_load(counter()) - arrivals_) < 0;) {
         if (++looks == kPatience) flags_ |= kLost;
@@ -41,46 +72,20 @@ class Exchange {
 
   // A block whose wait ran out goes on without waiting, so that the launch ends, and fails here.
   TE_DEVICE void finish() const {
+    if (in_cluster()) cluster_sync();
     assert(!(flags_ & kLost) && "the blocks of a recurrent layer must all keep running");
   }
 
-  // Once per step.
-  TE_DEVICE void change_mailbox() { flags_ ^= kSecondMailbox; }
-
-  // Where a sequence's operand for a stage starts.
-  TE_DEVICE int mail(const StageLayout& shape, int row) const {
-    return (flags_ & kSecondMailbox ? layout_.mailbox_bytes : 0) + shape.mail +
-           row * shape.mail_stride;
-  }
-
-  // values(put) calls put(k, x) for each element of the operand that this thread has.
-  template <class Values>
-  TE_DEVICE void send(const StageLayout& shape, int row, const Values& values) const {
-    const auto to = [&](auto alone) {
-      const auto as = [&](auto word, Format format) {
-        using Word = decltype(word);
-        Word* words = reinterpret_cast<Word*>(post<decltype(alone)::value>() + mail(shape, row));
-        values([&](int k, float x) {
-          write<decltype(alone)::value>(words + k, Word(operand_bits(x, format)));
-        });
-      };
-      if (layout_.operand == Format::kBFloat16) return as(std::uint16_t{}, Format::kBFloat16);
-      if (layout_.operand == Format::kFloat16) return as(std::uint16_t{}, Format::kFloat16);
-      as(unsigned{},
-         layout_.operand == Format::kFloat32 ? Format::kFloat32 : Format::kTensorFloat32);
+  // Reads out[i] at offset + i * kStride, for the first `runs` runs of kRun, and at least one.
+  template <int kStride, int kRun = 1, int kCount>
+  TE_DEVICE void read(uint4 (&out)[kCount], int offset, int runs = kCount) const {
+    const auto from = [&](const char* first, const auto& load) {
+      unroll<kCount>([&](auto i) {
+        if (i < kRun || i / kRun < runs) out[i] = load(first + i * kStride);
+      });
     };
-    layout_.alone() ? to(std::true_type{}) : to(std::false_type{});
-  }
-
-  // Reads out[i] at offset(i).
-  template <int kCount, class Offset>
-  TE_DEVICE void read(uint4 (&out)[kCount], const Offset& offset) const {
-    if (layout_.alone()) {
-      unroll<kCount>(
-          [&](auto i) { out[i] = *reinterpret_cast<const uint4*>(post<true>() + offset(i)); });
-    } else {
-      unroll<kCount>([&](auto i) { out[i] = load_fresh(post<false>() + offset(i)); });
-    }
+    if (in_grid()) return from(global() + offset, [](const char* at) { return load_fresh(at); });
+    from(shared() + offset, [](const char* at) { return *reinterpret_cast<const uint4*>(at); });
   }
 
   // The moments of each of this thread's `values` in the set `used`, over the first `width` units
@@ -90,10 +95,10 @@ class Exchange {
                          Moments<float> (&out)[kCount]) {
     static_assert(kCount <= kMaxStatistics);
     constexpr int kEntryBytes = kMaxStatistics * 2 * sizeof(float), kPairs = (kCount + 1) / 2;
-    flags_ ^= kSecondTable;
-    const int table = 2 * layout_.mailbox_bytes +
-                      (flags_ & kSecondTable ? layout_.table_bytes : 0) +
-                      row % layout_.sequences * layout_.segments() * kEntryBytes;
+    flags_ ^= kSecondStatistics;
+    const int table = 2 * layout_.buffer_bytes +
+                      (flags_ & kSecondStatistics ? layout_.statistics_bytes : 0) +
+                      (row & (layout_.sequences - 1)) * layout_.segments() * kEntryBytes;
     const auto size = [&](int segment) { return float(lesser(kTile, width - segment * kTile)); };
     const bool counts = unit < width,
                publishes = counts && unit % kTile == 0 && row < layout_.sequences;
@@ -101,10 +106,10 @@ class Exchange {
       if (!contains(used, k)) return;
       const int entry = table + unit / kTile * kEntryBytes + 8 * k;
       const float mean = segment_sum(counts ? values[k] : 0) / size(unit / kTile);
-      if (publishes) publish(entry, mean);
+      if (publishes) write(entry, __float_as_uint(mean));
       if (!kVariances) return;
       const float squares = segment_sum(counts ? (values[k] - mean) * (values[k] - mean) : 0);
-      if (publishes) publish(entry + 4, squares);
+      if (publishes) write(entry + 4, __float_as_uint(squares));
     });
     arrive();
     wait();
@@ -114,10 +119,10 @@ class Exchange {
       return __uint_as_float(k % 2 ? (second ? pair.w : pair.z) : (second ? pair.y : pair.x));
     };
     uint4 first[kPairs], entry[kPairs];
-    read(first, [&](int pair) { return table + 16 * pair; });
+    read<16>(first, table);
     float sums[kCount] = {}, squares[kCount] = {};
     for (int segment = unit % kTile; segment * kTile < width; segment += kTile) {
-      read(entry, [&](int pair) { return table + segment * kEntryBytes + 16 * pair; });
+      read<16>(entry, table + segment * kEntryBytes);
       unroll<kCount>([&](auto k) {
         const float distance =
             half(entry[k / 2], k, 0) - (kVariances ? half(first[k / 2], k, 0) : 0);
@@ -135,39 +140,69 @@ class Exchange {
   }
 
  private:
-  static constexpr unsigned kSecondMailbox = 1, kSecondTable = 2, kLost = 4;
+  static constexpr unsigned kSecondStatistics = 1, kLost = 2;
+  static constexpr int kSignaller = kThreads - 1;  // the last warp is the least likely to own units
+
+  TE_DEVICE bool in_grid() const { return layout_.scope == Scope::kGrid; }
+  TE_DEVICE bool in_cluster() const { return kPlain && layout_.scope == Scope::kCluster; }
 
   static TE_DEVICE float segment_sum(float x) {
     unroll<4>([&](auto round) { x += __shfl_xor_sync(kAllLanes, x, 1 << round); });
     return x;
   }
 
-  template <bool kAlone>
-  TE_DEVICE char* post() const {
-    if (kAlone) return shared_memory<char>() + layout_.post;
-    return packed_.post + (blockIdx.y * (kCounterBytes + layout_.post_bytes()) + kCounterBytes);
+  TE_DEVICE char* shared() const { return shared_memory<char>() + layout_.exchange; }
+  TE_DEVICE char* global() const {
+    return packed_.exchange +
+           (blockIdx.y * (kCounterBytes + layout_.exchange_bytes()) + kCounterBytes);
   }
-
   TE_DEVICE unsigned* counter() const {
-    return reinterpret_cast<unsigned*>(post<false>() - kCounterBytes);
+    return reinterpret_cast<unsigned*>(global() - kCounterBytes);
   }
 
-  template <bool kAlone, class Word>
-  static TE_DEVICE void write(Word* address, Word word) {
-    kAlone ? void(*address = word) : store_fresh(address, word);
+  TE_DEVICE void write(int offset, unsigned word) const {
+    if (in_grid()) return store_fresh(reinterpret_cast<unsigned*>(global() + offset), word);
+    *reinterpret_cast<unsigned*>(shared() + offset) = word;
   }
 
-  TE_DEVICE void publish(int offset, float x) const {
-    if (layout_.alone()) {
-      write<true>(reinterpret_cast<unsigned*>(post<true>() + offset), __float_as_uint(x));
-    } else {
-      write<false>(reinterpret_cast<unsigned*>(post<false>() + offset), __float_as_uint(x));
+  // In a cluster, every block has the whole operand. It writes its own units there, and copies them
+  // to the others in pieces of 16 bytes. A thread has one piece, and some of the blocks.
+
+  TE_DEVICE std::uint64_t* barrier() const {
+    return reinterpret_cast<std::uint64_t*>(shared_memory<char>() + layout_.barriers) +
+           arrivals_ % 2;
+  }
+
+  TE_DEVICE void join_cluster() {
+    const int own_bytes = layout_.units * bytes_of(layout_.operand), per_gate = own_bytes / 16;
+    const int pieces = layout_.sequences * kOperands * per_gate, piece = threadIdx.x % pieces;
+    const int gate = piece / per_gate % kOperands, row = piece / per_gate / kOperands;
+    piece_ = layout_.operand_at(0, row, blockIdx.x * own_bytes + piece % per_gate * 16, kOperands) +
+             gate * kChunkBytes;
+    copiers_ = kThreads / pieces;
+    first_distance_ = int(threadIdx.x) < copiers_ * pieces ? 1 + threadIdx.x / pieces : kMaxCluster;
+    incoming_bytes_ = (layout_.blocks - 1) * pieces * 16;
+    if (threadIdx.x < 2) init_byte_barrier(barrier() + threadIdx.x);
+    cluster_sync();
+  }
+
+  TE_DEVICE void copy_to_cluster() const {
+    if (threadIdx.x == kSignaller) expect_bytes(barrier(), incoming_bytes_);
+    uint4* address = reinterpret_cast<uint4*>(shared() + buffer_ + piece_);
+    const uint4 piece = *address;
+#pragma unroll 1
+    for (int distance = first_distance_; distance < layout_.blocks; distance += copiers_) {
+      const int block = blockIdx.x + distance;
+      store_in_block(block < layout_.blocks ? block : block - layout_.blocks, address, piece,
+                     barrier());
     }
   }
 
   const Layout& layout_;
   const Packed& packed_;
+  int buffer_ = 0;
   unsigned arrivals_ = 0, flags_ = 0;
+  int piece_ = 0, copiers_ = 0, first_distance_ = 0, incoming_bytes_ = 0;
 };
 
 }  // namespace torch_ext::cuda::resident

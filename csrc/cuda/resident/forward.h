@@ -1,5 +1,5 @@
-// A thread's forward loop. A step is bound by latency, so it reads from memory a step ahead, and
-// writes while the group waits for the next operand.
+// A thread's forward loop. A step is bound by latency, so it reads and writes global memory while
+// the group waits for the next operand.
 #pragma once
 
 #include "cuda/resident/thread.h"
@@ -10,7 +10,7 @@ template <class Cell, bool kPlain>
 class Forward : public Thread<Cell, ForwardLoop<float>, kPlain> {
   using Base = Thread<Cell, ForwardLoop<float>, kPlain>;
   using Base::call;
-  using Base::layout;
+  using Base::kAhead;
   using Base::length;
   using Base::loop;
   using Base::plan;
@@ -20,62 +20,70 @@ class Forward : public Thread<Cell, ForwardLoop<float>, kPlain> {
   TE_DEVICE explicit Forward(const Arguments<Cell, ForwardLoop<float>>& arguments)
       : Base{arguments} {}
 
-  TE_DEVICE void run(int64_t job) {
+  TE_DEVICE void run(int job) {
     const Sequence own = this->sequence_of(job);
     const int end = this->start(own), begin = loop.steps.begin;
     if (length >= begin) {
-      this->each_state(
-          [&](auto part) { unit.states[part] = loop.first_state(own, part, unit.index); });
+      this->each_state([&](auto part) {
+        unit.states[part] = loop.first_state(own, part, unit.index);
+        restart_[part] = loop.load_state(loop.io.restart, own, part, unit.index);
+      });
     }
-    fetch(begin);
-    for (int step = begin; step < end; ++step) {
-      unit.live = step < length;
-      float incoming[Cell::kStates];
-      unroll<Cell::kStates>([&](auto part) { incoming[part] = unit.states[part]; });
-      if (cut_) {
-        this->each_state([&](auto part) {
-          incoming[part] =
-              loop.load_state(loop.io.restart, this->sequence_of(job), part, unit.index);
-        });
-      }
-      unit.exchange.change_mailbox();
-      send(0, incoming[0]);
-      put_away(step - 1);
-      begin_step(incoming);
-      fetch(step + 1);
+    const auto prime = [&] {
 #pragma unroll 1
-      for (int stage = 0; stage < unit.plan.stages.size; ++stage) {
-        if (stage > 0) send(stage, source(stage));
-        add_product(stage, step);
-        this->run_cell(stage);
-      }
-    }
-    put_away(end - 1);
+      for (int step = begin - kAhead; step < begin; ++step) read(step, false);
+      cut_ = this->rows(begin).cut;
+    };
+    this->each_step(job, end, prime, [&](int step, auto operand) { run_step(step, operand); });
     if (length < begin) return;
+    if (length == end && end > begin) write(end - 1, call.precision.stored);
     this->each_state([&](auto part) {
       loop.hand_out(this->sequence_of(job), part, unit.index, unit.states[part]);
     });
   }
 
  private:
-  TE_DEVICE void fetch(int step) {
-    cut_ = 0;
-    if (step >= length) return;
-    const int64_t index = this->index(step);
-    const float* row =
-        this->rows().sums[loop.carried ? step - loop.steps.begin : index] + unit.index;
-    this->template each_field<Cell::kGates>(
-        unit.plan.sums, [&](auto field) { sums_[field] = row[plan.offset[field]]; });
-    zoneout_ = this->zoneout_at(index);
-    cut_ = this->cut_before(step);
+  template <class Operand>
+  TE_DEVICE void run_step(int step, Operand operand) {
+    float incoming[Cell::kStates];
+    unroll<Cell::kStates>(
+        [&](auto part) { incoming[part] = cut_ ? restart_[part] : unit.states[part]; });
+    this->send(0, operand, [&](auto put) { put(incoming[0] * this->dropout_at(0)); });
+    if (step <= length) {
+      if (step > int(loop.steps.begin)) write(step - 1, this->stored(operand));
+      cut_ = this->rows(step + 1).cut;
+      read(step, true);
+    }
+    unroll<Cell::kStates>([&](auto part) { unit.set(Cell::kHidden + part, incoming[part]); });
+#pragma unroll 1
+    for (int stage = 0; stage < unit.plan.stages.size; ++stage) {
+      if (stage > 0) {
+        this->send(stage, operand, [&](auto put) { put(source(stage) * this->dropout_at(stage)); });
+      }
+      this->multiply(stage, step, operand, [&](auto sums) { add_product(stage, sums.results); });
+      this->run_cell(stage);
+    }
   }
 
-  TE_DEVICE void begin_step(const float (&incoming)[Cell::kStates]) {
-    unroll<Cell::kHidden>([&](auto field) { unit.set(field, 0); });
-    this->template each_field<Cell::kGates>(unit.plan.sums,
-                                            [&](auto field) { unit.set(field, sums_[field]); });
-    unroll<Cell::kStates>([&](auto part) { unit.set(Cell::kHidden + part, incoming[part]); });
-    unit.values.zoneout = zoneout_;
+  // Takes a step's input sums, which are among the first kGates fields, and fetches later ones.
+  // Past the sequence's end, what it takes is not used.
+  TE_DEVICE void read(int step, bool takes) {
+    const auto take = [&](Prefetched values) {
+      if (!takes) return;
+      unroll<Cell::kHidden>([&](auto field) { unit.set(field, 0); });
+      this->template each_field<Cell::kGates>(unit.plan.sums,
+                                              [&](auto field) { unit.set(field, values.take()); });
+      if (this->has_zoneout_mask()) {
+        unit.values.zoneout = values.take_bits(this->rows(step).zoneout + unit.index);
+      }
+    };
+    this->ring.advance(take, [&](Prefetched values) {
+      if (step + kAhead >= length) return;
+      const auto& rows = this->rows(step + kAhead);
+      this->template each_field_in<Cell::kGates>(
+          rows.sums, unit.plan.sums, [&](auto, const float* sum) { values.fetch(sum); });
+      if (this->has_zoneout_mask()) values.fetch_bits(rows.zoneout + unit.index, 1);
+    });
   }
 
   TE_DEVICE float source(int stage) const {
@@ -87,18 +95,8 @@ class Forward : public Thread<Cell, ForwardLoop<float>, kPlain> {
     return x;
   }
 
-  TE_DEVICE void send(int stage, float x) {
-    if (unit.live && unit.index < plan.stages[stage].depth) {
-      unit.exchange.send(layout.stages[stage], unit.row,
-                         [&](auto put) { put(unit.index, x * this->dropout_at(stage)); });
-    }
-    unit.exchange.arrive();
-  }
-
   // The targets take the results in order.
-  TE_DEVICE void add_product(int stage, int step) {
-    float results[Cell::kGates];
-    this->multiply(stage, step, results);
+  TE_DEVICE void add_product(int stage, float (&results)[Cell::kGates]) {
     const FieldSet targets = this->targets(stage);
     unroll<Cell::kHidden>([&](auto field) {
       if (!contains(targets, field)) return;
@@ -107,26 +105,21 @@ class Forward : public Thread<Cell, ForwardLoop<float>, kPlain> {
     });
   }
 
-  TE_DEVICE void put_away(int step) const {
-    if (step < loop.steps.begin || step >= length) return;
-    const int64_t index = this->index(step);
-    this->each_state([&](auto part) {
-      if (part >= unit.plan.outputs || !loop.io.outputs[part].data) return;
-      store_as(this->rows().states[part][index], unit.index, call.precision.stored,
-               unit.states[part]);
+  TE_DEVICE void write(int step, Format stored) const {
+    const auto& rows = this->rows(step);
+    this->each_output(rows, stored, [&](auto part, char* address) {
+      store_as(address, 0, stored, unit.states[part]);
     });
     if (!call.saved) return;
-    float* record = this->rows().record[index];
-    this->each_field(unit.plan.recorded,
-                     [&](auto field) { record[plan.offset[field] + unit.index] = unit[field]; });
+    this->each_field_in(rows.record, unit.plan.recorded,
+                        [&](auto field, float* address) { *address = unit[field]; });
     if (unit.plan.has_scalars && unit.index == 0) {
-      unroll<kMaxScalars>([&](auto i) { record[plan.scalars + i] = unit.scalar(i); });
+      unroll<kMaxScalars>([&](auto i) { rows.record[plan.scalars + i] = unit.scalar(i); });
     }
   }
 
-  // Of the coming step. The input products' targets are among a cell's first kGates fields.
-  float sums_[Cell::kGates] = {};
-  unsigned zoneout_ = 0, cut_ = 0;
+  float restart_[Cell::kStates] = {};
+  int cut_ = 0;  // before the coming step
 };
 
 }  // namespace torch_ext::cuda::resident

@@ -3,15 +3,17 @@
 // A *job* is a few sequences in one direction. A *group* of blocks runs one job after another.
 // Each block owns some units of every field, and each of its threads one unit of one sequence.
 //
-// In a stage's product, the weights are the 16-row operand of `mma` and the sequences
-// the other. A warp has a tile of 16 units and a part of the depth. It takes that part in *chunks*
-// of 64 bytes, of which a lane has 16 adjacent ones: any order of depth serves, if both operands
-// share it. A *slot* is a chunk of one gate's tile, 32 bytes in every thread: the fragments
-// of two `mma`.
+// In a stage's product, the weights are the 16-row operand of `mma` and the sequences the other. A
+// warp has a tile of 16 units and a part of the depth. It takes that part in *chunks* of 64 bytes,
+// of which a lane has 16 adjacent ones: any order of depth serves, if both operands share it. A
+// *slot* is a chunk of one gate's weights, 32 bytes in every thread: the fragments of two `mma`.
+// Forward, the gates share a chunk of the operand and each has a result. Backward, each has its own
+// chunk, and they share the result.
 #pragma once
 
 #include <optional>
 
+#include "cuda/block.h"
 #include "cuda/resident/rows.h"
 
 namespace torch_ext::cuda::resident {
@@ -21,49 +23,63 @@ constexpr int kSlotBytes = 2 * sizeof(uint4) * kThreads;
 constexpr int kMaxStatistics = 8;  // of one exchange, each a mean and a sum of squares
 
 struct StageLayout {
-  int rows;    // units that have a result
-  int gates;   // results for each of them: the stage's targets forward, and one backward
-  int chunks;  // of each warp
+  int rows, depth;  // units that have a result, and units of the operand
+  int gates;        // the stage's targets
+  int chunks;       // of each warp
   int first_slot;
-  int mail, mail_stride;  // where the operand's rows lie in a mailbox, in bytes
+  int operand, operand_stride;  // bytes in an exchange buffer, as [sequence][chunk][gate]
 };
 
 // A warp's sums for one unit and sequence, which move in one access.
-template <int kGates>
-struct alignas(kGates > 1 ? 16 : 4) Partial {
-  static_assert(kGates <= 4);
-  float gates[kGates];
+template <int kResults>
+struct alignas(kResults > 1 ? 16 : 4) Partial {
+  static_assert(kResults <= 4);
+  float results[kResults];
 };
-
-// Between sequences, in Partials. It spreads a warp over the banks.
-TE_INLINE int partial_stride(int units, int gates) { return units + (gates > 1 ? 1 : 4); }
 
 // What the kernel's code is fixed on.
 struct Build {
-  bool backward;
-  int gates;            // the most results that a stage has for a unit
+  bool backward, plain;
+  int gates;            // the most that a stage has
   int register_chunks;  // of the first stage; the other slots lie in shared memory
-  int vector_gates;     // a unit's element of block k of vector s is at s * vector_gates + k,
-  int vector_stride;    // in a row of this many
+  int vector_stride;    // of a unit's row, which has block k of vector s at s * gates + k
+  int step_rows_bytes;
+
+  TE_INLINE constexpr int results() const { return backward ? 1 : gates; }
+  TE_INLINE constexpr int operands() const { return backward ? gates : 1; }
+  // A step with options takes longer than a trip to memory, and has many fields.
+  TE_INLINE constexpr int steps_ahead() const { return plain ? 3 : 1; }
+};
+
+// What a group is, and so where its blocks exchange their values.
+enum class Scope {
+  kBlock,    // in shared memory
+  kCluster,  // in each other's shared memory; for plain cells, from sm_90 on
+  kGrid,     // in global memory; the launch is cooperative
 };
 
 struct Layout {
   Format operand;  // float32 stands for three TF32 products
-  int tiles;       // of a block, a power of two
-  int units, parts, sequences;
-  int blocks, groups;
-  int64_t jobs_per_direction;
-  FixedList<StageLayout, kMaxProducts> stages;  // by stage
+  Scope scope;
+  int tiles, sequences, parts;  // of a block, each a power of two
+  int units, blocks, groups, jobs_per_direction;
+  FixedList<StageLayout, kMaxProducts> stages;
   int slots, register_slots;
+  int partial_stride;  // between sequences, in Partials
+  int part_bytes;      // of all the sequences' Partials
+  int prefetch_bytes;  // of one step
 
-  // A group has two mailboxes, used in turn, and two tables of statistics. They lie in shared
-  // memory if it is a single block.
-  int mailbox_bytes, table_bytes;
-  int rows, partials, vectors, post,
-      shared_bytes;  // offsets in shared memory, which starts with slots
+  // A group has two exchange buffers, used in turn, and two tables of statistics.
+  int buffer_bytes, statistics_bytes;
+  // Offsets in shared memory, which starts with slots.
+  int partials, exchange, barriers, rows, vectors, prefetched, shared_bytes;
 
-  TE_INLINE bool alone() const { return blocks == 1; }
-  TE_INLINE int post_bytes() const { return 2 * (mailbox_bytes + table_bytes); }
+  // Where a byte of a sequence's operand lies in an exchange buffer, for the first of `gates`.
+  TE_INLINE int operand_at(int stage, int row, unsigned byte, int gates) const {
+    return stages[stage].operand + row * stages[stage].operand_stride +
+           byte / kChunkBytes * (gates * kChunkBytes) + byte % kChunkBytes;
+  }
+  TE_INLINE int exchange_bytes() const { return 2 * (buffer_bytes + statistics_bytes); }
   TE_INLINE int segments() const { return blocks * tiles; }  // runs of kTile units in a row
 };
 
@@ -72,15 +88,15 @@ struct Choice {
   double microseconds;  // an estimate for one step of the whole batch
 };
 
-// The fastest layout, if any fits. capacity(shared bytes) gives the blocks that can run at once.
+// The fastest layout, if any fits.
 std::optional<Choice> choose_layout(const Recurrence<float>& call, Build build,
-                                    int (*capacity)(int64_t));
+                                    const Occupancy& occupancy);
 
 // The weights as the blocks hold them, and what the blocks share, zeroed.
 struct Packed {
   const uint4* slots;    // [direction][block][slot][fragment][thread]
   const float* vectors;  // [direction][unit][vector_stride]; zero where there is none
-  char* post;            // [group][kCounterBytes + post_bytes], unless each block is alone
+  char* exchange;        // [group][kCounterBytes + exchange_bytes], for Scope::kGrid
 };
 
 constexpr int kCounterBytes = 128;
@@ -93,6 +109,31 @@ runtime::Buffer<char> pack(const Loop<float>& loop, Build build, const Layout& l
 TE_DEVICE unsigned operand_bits(float x, Format operand) {
   if (is_half(operand)) return half_bits(x, operand);
   return __float_as_uint(x) + (operand == Format::kTensorFloat32 && x == x ? 0x1000 : 0);
+}
+
+// Keeps a value in a register, which the compiler would work out again in every step. The whole
+// warp must call this.
+TE_DEVICE int pinned(int x) { return __shfl_xor_sync(kAllLanes, x, 0); }
+
+// An operand type that the compiler knows.
+template <Format kFormat>
+struct Known {
+  static constexpr Format value = kFormat;
+  TE_INLINE constexpr operator Format() const { return kFormat; }
+};
+
+// Calls body(Known<operand>{}).
+template <class Body>
+TE_DEVICE void with_known(Format operand, const Body& body) {
+  if (operand == Format::kBFloat16) return body(Known<Format::kBFloat16>{});
+  if (operand == Format::kFloat16) return body(Known<Format::kFloat16>{});
+  if (operand == Format::kTensorFloat32) return body(Known<Format::kTensorFloat32>{});
+  body(Known<Format::kFloat32>{});
+}
+
+template <Format kFormat, class Body>
+TE_DEVICE void with_known(Known<kFormat> operand, const Body& body) {
+  body(operand);
 }
 
 }  // namespace torch_ext::cuda::resident

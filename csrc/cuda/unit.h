@@ -1,10 +1,20 @@
 // The units of cells/cell.h, for a thread that keeps its one unit's fields in registers.
 #pragma once
 
+#include "cells/layer_norm.h"
+#include "cells/plain.h"
 #include "cells/step.h"
-#include "cuda/resident/exchange.h"
+#include "core/recurrent.h"
+#include "cuda/instructions.h"
 
-namespace torch_ext::cuda::resident {
+namespace torch_ext::cuda {
+
+// Whether a call is one that torch.nn could make, apart from its lengths and resets.
+template <class Cell>
+bool is_plain(const Recurrence<float>& call, const Cell* cells) {
+  return are_plain(cells, call.directions) && call.plan.outputs <= 1 && !call.plan.zones_out &&
+         !call.dropout;
+}
 
 // What a step's control flow depends on, under Plan's names. For a plain cell it is all constant.
 struct Outline {
@@ -22,9 +32,11 @@ TE_INLINE Outline outline_of(const Recurrence<float>& call) {
   const Plan& plan = call.plan;
   if constexpr (kPlain) {
     constexpr PlainFields kFields = Cell::kPlain;
-    constexpr FieldSet kLinked = kFields.sums | kFields.targets;
+    constexpr FieldSet kWithGradient = kFields.sums | kFields.targets;
     constexpr FieldSet kStates = field_range(Cell::kHidden, Cell::kStates);
-    return {kFields.sums, kLinked | kFields.others | kStates, kLinked, {1}, plan.states.items, 1};
+    return {kFields.sums,      kWithGradient | kFields.others | kStates,
+            kWithGradient,     {1},
+            plan.states.items, 1};
   } else {
     return {plan.summed,        plan.recorded,           plan.differentiated,
             {plan.stages.size}, plan.states.items,       plan.outputs,
@@ -36,22 +48,24 @@ TE_INLINE Outline outline_of(const Recurrence<float>& call) {
 template <class Cell>
 struct StepValues {
   float fields[Cell::kFields], scalars[kMaxScalars];
-  unsigned d_outputs[Cell::kStates];  // not yet widened
+  float d_outputs[Cell::kStates];
   unsigned zoneout;
 };
 
 template <class Cell>
 constexpr int kVectorStride = Cell::kSlots * Cell::kGates | 1;  // odd, for the banks
 
-// It is `units`, `row` and `u` at once. Cells take those as const, hence the mutable members.
-template <class Cell, bool kPlain>
+// It is `units`, `row` and `u` at once. Cells take those as const, hence the mutable members. The
+// Exchange forms a row's statistics, which a plain cell does not have.
+template <class Cell, bool kPlain, class Exchange>
 struct Unit {
   const Outline plan;
   const Recurrence<float>& call;
   mutable Exchange exchange;  // a reference to it would put the whole thread in local memory
-  const float* vectors;
-  int row, index;     // the sequence within the block, and the unit within the cell
-  bool live = false;  // whether the sequence has this step
+  int row, index;             // the sequence within the block, and the unit within the cell
+  bool live = false;          // whether the sequence has this step
+  const float* vectors = nullptr;
+  float biases[kCommonSlots][Cell::kGates] = {};  // a plain cell's only vectors
   mutable StepValues<Cell> values{};
   mutable float gradients[kAllFields<Cell>] = {};
   mutable float states[Cell::kStates] = {};  // the outgoing ones, or backward's carry
@@ -59,16 +73,22 @@ struct Unit {
   TE_DEVICE float operator[](int field) const { return values.fields[field]; }
   TE_DEVICE void set(int field, float x) const { values.fields[field] = x; }
   TE_DEVICE bool has(int) const { return true; }  // an absent bias is zero
-  TE_DEVICE float vector(int slot, int block) const { return vectors[slot * Cell::kGates + block]; }
+  TE_DEVICE float vector(int slot, int block) const {
+    if (!kPlain) return vectors[slot * Cell::kGates + block];
+    float bias = 0;  // an index known only at run time would put them in local memory
+    unroll<Cell::kGates>([&](auto k) {
+      const float candidate = biases[slot < kCommonSlots ? slot : 0][k];
+      bias = k == block ? candidate : bias;
+    });
+    return bias;
+  }
   TE_DEVICE float emitted(int part) const { return states[part]; }
   TE_DEVICE void emit(int part, float x) const { states[part] = x; }
   TE_DEVICE float d(int field) const { return gradients[field]; }
   TE_DEVICE void set_d(int field, float x) const { gradients[field] = x; }
   TE_DEVICE float carry(int part) const { return states[part]; }
   TE_DEVICE void set_carry(int part, float x) const { states[part] = x; }
-  TE_DEVICE float d_output(int part) const {
-    return widen(values.d_outputs[part], call.precision.stored);
-  }
+  TE_DEVICE float d_output(int part) const { return values.d_outputs[part]; }
   TE_DEVICE float kept(int part) const {
     return call.zoneout.data ? float(values.zoneout >> part & 1) : float(call.plan.zoneout[part]);
   }
@@ -107,8 +127,8 @@ struct Unit {
     unroll<kCount>([&](auto k) {
       if (contains(used, k)) own[k] = term(*this, k);
     });
-    exchange.moments<kVariances>(row, index, width, used, own, out);
+    if constexpr (!kPlain) exchange.template moments<kVariances>(row, index, width, used, own, out);
   }
 };
 
-}  // namespace torch_ext::cuda::resident
+}  // namespace torch_ext::cuda
