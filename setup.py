@@ -61,9 +61,10 @@ def wants_cuda() -> bool:
 def architecture_flags() -> list[str]:
     names = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     if not names:
-        # The PTX serves newer GPUs, but an older one needs code of its own.
+        # The PTX serves newer GPUs only if their driver is as new as the toolkit.
+        known = subprocess.check_output([str(find_nvcc()), "--list-gpu-code"], text=True).split()
         visible = set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-        names = [f"{major}.{minor}" for major, minor in sorted(visible) if major < 8]
+        names = [f"{a}.{b}" for a, b in sorted(visible) if a not in (8, 9) and f"sm_{a}{b}" in known]
         names += ["8.0", "9.0+PTX"]
     flags = []
     for name in names:
