@@ -103,7 +103,7 @@ def main() -> None:
         parser.error(f"no {arguments.device} device is available")
 
     torch.manual_seed(0)
-    clock = Clock(rounds=3, pause=0, wait=partial(device.synchronize, arguments.device))
+    clock = Clock(3, 0.006, pause=0, wait=partial(device.synchronize, arguments.device))
     results, wrong = [], []
     for name, cell, shape in product(arguments.precisions, arguments.cells, arguments.shapes):
         dtype, tf32, bound = PRECISIONS[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ext import __version__, _self_check
+from torch_ext import __version__, _self_check, _speed_check
 from torch_ext import _library as library
 
 parser = argparse.ArgumentParser(prog="python -m torch_ext", description=__doc__)
@@ -17,7 +17,12 @@ parser.add_argument(
 parser.add_argument(
     "--cmake-prefix-path", action="store_true", help="print only CMAKE_PREFIX_PATH, for a C++ build"
 )
+parser.add_argument(
+    "--speed", action="store_true", help="with --check, also time them beside cuDNN"
+)
 arguments = parser.parse_args()
+if arguments.speed and not arguments.check:
+    parser.error("--speed goes with --check")
 
 if arguments.cmake_prefix_path:
     print(Path(__file__).parent / "cpp", Path(torch.__file__).parent, sep=";")
@@ -41,5 +46,7 @@ if arguments.check:
     )
     print(f"CUDA of torch    {torch.version.cuda}")
     print(f"Platform         {platform.platform()}")
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    sys.exit(not _self_check.report(torch.device("cuda")))
+    passed = _self_check.report(torch.device("cuda"))
+    if arguments.speed:
+        _speed_check.report(torch.device("cuda"))
+    sys.exit(not passed)

@@ -8,7 +8,7 @@ import torch
 from cases import FORMS, OPS, check_against_reference, make_case
 from cuda_host.host import DEVICES, ON_HOST, device_with, host_only
 
-from torch_ext import _self_check
+from torch_ext import _self_check, _speed_check
 from torch_ext._ops.precision import TF32
 from torch_ext.cells import CELLS
 
@@ -163,16 +163,26 @@ def test_inference_does_not_hold_every_steps_sums():
 @pytest.mark.kernels
 def test_self_check(cuda_device, capsys, monkeypatch):
     if ON_HOST:  # which is slow
-        monkeypatch.setattr(_self_check, "_LARGE", 20)
+        monkeypatch.setattr(_self_check, "_LONG_STEPS", 2)
+        monkeypatch.setattr(_self_check, "_LONG_SIZES", {20: 2})
+        monkeypatch.setattr(_self_check, "_LONG_CELLS", {"GRU": _self_check.nn.GRU})
+        monkeypatch.setattr(_self_check, "_REPEATS", 2)
         monkeypatch.setattr(_self_check, "_SIZES", dict.fromkeys(_self_check.DRIVERS, (20,)))
         monkeypatch.setattr(_self_check, "_CELLS", dict([*_self_check._CELLS.items()][-1:]))
     assert _self_check.report(cuda_device)
     text = capsys.readouterr().out
     assert "not available" in text and "FAILED" not in text  # float64 is never resident
     monkeypatch.setattr(_self_check, "_CELLS", {})
-    monkeypatch.setitem(_self_check.BOUNDS, torch.float32, 0)
+    monkeypatch.setattr(_self_check, "_LONG_CELLS", {})
+    monkeypatch.setitem(_self_check.PRECISIONS, "float32", _self_check.Precision(torch.float32, 0))
     assert not _self_check.report(cuda_device)
     assert "checks FAILED" in capsys.readouterr().out
+
+
+def test_speed_check(device, capsys, monkeypatch):
+    monkeypatch.setattr(_speed_check, "_SHAPES", [(3, 2, 8)])
+    _speed_check.report(device)
+    assert capsys.readouterr().out.count(" ms)") == 2 * 4  # cells and precisions
 
 
 def test_self_check_without_a_gpu_says_so(monkeypatch):
