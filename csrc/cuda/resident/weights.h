@@ -107,9 +107,8 @@ class Weights {
   static constexpr int kChains = kGates > 1 ? kGates : 2;
   // The chunks whose operands are read together, as far as the registers allow.
   template <Format kOperand>
-  static constexpr int kAtOnce = kOperands == 1                           ? kChunks
-                                 : kPlain && kOperand != Format::kFloat32 ? 3
-                                                                          : 2;
+  static constexpr int kAtOnce =
+      kOperands == 1 ? kChunks : (kPlain ? 3 : 2) - (kOperand == Format::kFloat32);
   static constexpr int kSharedAtOnce = kOperands > 1 ? 1 : 2;
 
   struct Sums {
