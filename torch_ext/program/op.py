@@ -63,15 +63,6 @@ def flops(backward: bool, *args: Any) -> int:
     return 2 * math.prod(call.inputs[0].shape[:-1]) * sum(math.prod(n.loops) for n in products)
 
 
-PUBLIC = native_op("recurrent", fake_results, functools.partial(flops, False))
-_PRIVATE = (
-    native_op("_recurrent_inference", fake_results, functools.partial(flops, False)),
-    native_op("_recurrent_forward", _fake_forward, functools.partial(flops, False)),
-    native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: flops(True, *args)),
-)
-_infer, _forward, _backward = map(runner, _PRIVATE)
-
-
 def run(call: Call) -> Sequence[Tensor]:
     """The outputs, and then the final states."""
     tensors = call.tensors()
@@ -143,7 +134,16 @@ def _under_transform(*args: Any) -> Sequence[Tensor]:
     return reference.recurrent(*call)
 
 
-RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
-RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
-for _op in _PRIVATE:
-    RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+# The CUDA kernels, compiled for the host, come without these ops.
+if hasattr(torch.ops.torch_ext, "recurrent"):
+    PUBLIC = native_op("recurrent", fake_results, functools.partial(flops, False))
+    _PRIVATE = (
+        native_op("_recurrent_inference", fake_results, functools.partial(flops, False)),
+        native_op("_recurrent_forward", _fake_forward, functools.partial(flops, False)),
+        native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: flops(True, *args)),
+    )
+    _infer, _forward, _backward = map(runner, _PRIVATE)
+    RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
+    RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
+    for _op in _PRIVATE:
+        RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")
