@@ -64,7 +64,9 @@ def architecture_flags() -> list[str]:
         # The PTX serves newer GPUs only if their driver is as new as the toolkit.
         known = subprocess.check_output([str(find_nvcc()), "--list-gpu-code"], text=True).split()
         visible = set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-        names = [f"{a}.{b}" for a, b in sorted(visible) if a not in (8, 9) and f"sm_{a}{b}" in known]
+        names = [
+            f"{a}.{b}" for a, b in sorted(visible) if a not in (8, 9) and f"sm_{a}{b}" in known
+        ]
         names += ["8.0", "9.0+PTX"]
     flags = []
     for name in names:
