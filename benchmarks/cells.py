@@ -94,7 +94,11 @@ def costs(name: str, shape: Shape) -> dict[str, float]:
             train()
             found[f"{factor} T: {label}"] = time.perf_counter() - start
         problem.infer(problem.layer)()
-        jobs = {"training": train, "loop": problem.train(loop), "inference": problem.infer(problem.layer)}
+        jobs = {
+            "training": train,
+            "loop": problem.train(loop),
+            "inference": problem.infer(problem.layer),
+        }
         found |= {f"{factor} T: {key}, MB": memory.peak_megabytes(job) for key, job in jobs.items()}
         found[f"{factor} T: outputs, MB"] = problem.grad.nbytes / 1e6
     print(name, "  ".join(f"{key} {value:.3g}" for key, value in found.items()), flush=True)
@@ -106,10 +110,14 @@ def main() -> None:
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, help="T,B,I,H")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--costs", action="store_true", help="first calls and memory, in place of speed")
+    parser.add_argument(
+        "--costs", action="store_true", help="first calls and memory, in place of speed"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turn", type=float, default=0.04, help="seconds of a turn, and of a pause")
+    parser.add_argument(
+        "--turn", type=float, default=0.04, help="seconds of a turn, and of a pause"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cells.json"))
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)

@@ -96,7 +96,9 @@ def _cfc(w: Weights, frames: Any, first: Any) -> Any:
     def step(h: Any, now: Any) -> Any:
         shared = now[0] + _linear(w, "backbone", h, slice(features, None), False)
         shared = 1.7159 * jnp.tanh(2 / 3 * shared)
-        early, late, rate, shift = (_linear(w, n, shared) for n in ("early", "late", "rate", "shift"))
+        early, late, rate, shift = (
+            _linear(w, n, shared) for n in ("early", "late", "rate", "shift")
+        )
         gate = sigmoid(rate * now[1] + shift)
         h = jnp.tanh(early) * (1 - gate) + jnp.tanh(late) * gate
         return h, h
@@ -118,7 +120,9 @@ def _ltc(w: Weights, frames: Any, first: Any) -> Any:
     def step(v: Any, sensed: Any) -> Any:
         for _ in range(unfolds):
             pull, weight = synapses("inner", v)
-            v = (inertia * v + leak * w["rest"] + pull + sensed[0]) / (inertia + leak + weight + sensed[1])
+            v = (inertia * v + leak * w["rest"] + pull + sensed[0]) / (
+                inertia + leak + weight + sensed[1]
+            )
         return v, v
 
     return jax.lax.scan(step, first, synapses("sensory", frames))[1]

@@ -152,10 +152,8 @@ class Synapses(nn.Module):
         self.middle = nn.Parameter(0.3 + 0.5 * torch.rand(sources, size))
         self.reversal = nn.Parameter(torch.randn(sources, size).sign())
 
-    def forward(self, v: Tensor) -> tuple[Tensor, Tensor]:
-        opened = F.softplus(self.weight) * torch.sigmoid(
-            self.steepness * (v[:, :, None] - self.middle)
-        )
+    def forward(self, v: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        opened = weight * torch.sigmoid(self.steepness * (v[:, :, None] - self.middle))
         return (opened * self.reversal).sum(1), opened.sum(1)
 
 
@@ -175,12 +173,12 @@ class LTC(nn.Module):
 
     def forward(self, x: Tensor, v: Tensor) -> Tensor:
         inertia, leak = F.softplus(self.capacitance) * self.unfolds, F.softplus(self.leak)
-        sensed_pull, sensed_weight = self.sensory(x)
+        sensed_pull, sensed_weight = self.sensory(x, F.softplus(self.sensory.weight))
+        inner_weight, held = F.softplus(self.inner.weight), leak * self.rest + sensed_pull
+        lost = inertia + leak + sensed_weight
         for _ in range(self.unfolds):
-            pull, weight = self.inner(v)
-            v = (inertia * v + leak * self.rest + pull + sensed_pull) / (
-                inertia + leak + weight + sensed_weight
-            )
+            pull, weight = self.inner(v, inner_weight)
+            v = (inertia * v + held + pull) / (lost + weight)
         return v
 
 

@@ -185,14 +185,15 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
 
 // Dot products of one vector with `count` consecutive rows of a weight.
 template <class T>
-TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, int64_t depth, int count) {
+TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, const Operand<T>& b, int count) {
   constexpr int kGroup = kLanes<T> < 4 ? kLanes<T> : 4;  // few streams suit the prefetcher
+  const int64_t depth = b.depth, stride = b.row_stride;
   Vec<T> sums[kLanes<T>] = {};
   TE_UNROLL for (int first = 0; first < kLanes<T>; first += kGroup) {
     each_vector<T>({0, depth}, [&](auto at) TE_LAMBDA {
       const Vec<T> value = at.load(vector);
       TE_UNROLL for (int i = first; i < first + kGroup; ++i) {
-        if (i < count) sums[i] += value * at.load(weight + i * depth);
+        if (i < count) sums[i] += value * at.load(weight + i * stride);
       }
     });
   }
@@ -206,9 +207,8 @@ void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowLis
     for (int i = 0; i < rows; ++i) {
       const T* vector = a.rows[i] + a.offset;
       T* out = c.rows[i] + c.offset + strip.column;
-      const Vec<T> sums = strip.lanes.whole()
-                              ? dot_rows(vector, strip.data, b.depth, kLanes<T>)
-                              : dot_rows(vector, strip.data, b.depth, strip.lanes.end);
+      const Vec<T> sums = strip.lanes.whole() ? dot_rows(vector, strip.data, b, kLanes<T>)
+                                              : dot_rows(vector, strip.data, b, strip.lanes.end);
       strip.lanes.store(out, accumulate ? strip.lanes.load(out) + sums : sums);
     }
   }

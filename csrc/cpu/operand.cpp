@@ -7,12 +7,12 @@ namespace {
 
 // read(row, at) gives a vector of that row's words.
 template <class T, class Read>
-TE_INLINE void transpose_words(const T* weight, int rows, int64_t depth, int64_t words, T* to,
+TE_INLINE void transpose_words(const T* weight, int rows, int64_t stride, int64_t words, T* to,
                                const Read& read) {
   each_vector<T>({0, words}, [&](auto at) TE_LAMBDA {
     Vec<T> square[kLanes<T>];
     TE_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-      square[i] = i < rows ? read(weight + i * depth, at) : Vec<T>{};
+      square[i] = i < rows ? read(weight + i * stride, at) : Vec<T>{};
     }
     transpose<T>(square);
     TE_UNROLL for (int k = 0; k < kLanes<T>; ++k) {
@@ -25,15 +25,18 @@ TE_INLINE void transpose_words(const T* weight, int rows, int64_t depth, int64_t
 
 template <class T>
 Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
-                    const Columns& columns, int64_t depth)
-    : format(operand_format<T>(precision)), depth(depth), step(precision.packed ? kPackedRows : 0) {
+                    const Columns& columns, int64_t depth, int64_t stride)
+    : format(operand_format<T>(precision)),
+      depth(depth),
+      row_stride(stride ? stride : depth),
+      step(precision.packed ? kPackedRows : 0) {
   const T* matrix = static_cast<const T*>(weight);
   const int64_t lines = packed_lines(format, depth), units = columns.units.size();
   if (matrix && precision.column_scales) {
     if (matrix[0] != 0) column_scales = matrix;
     matrix += lines * kPackedRows;
   }
-  if (matrix && !step) weight_ = matrix + first_row * depth;
+  if (matrix && !step) weight_ = matrix + first_row * row_stride;
   if (units == 0) return;
   strips.resize(columns.blocks * (ceil_div(units, kLanes<T>) + precision.packed));
   Strip<T>* strip = strips.data();
@@ -43,7 +46,7 @@ Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
     for (int64_t row = step ? begin & -kLanes<T> : begin; row < begin + units; row += kLanes<T>) {
       const int64_t within = row & (kPackedRows - 1);
       const T* data =
-          !matrix ? nullptr : matrix + (step ? (row - within) * lines + within : row * depth);
+          !matrix ? nullptr : matrix + (step ? (row - within) * lines + within : row * row_stride);
       const int first_lane = greater(0, begin - row), end = lesser(kLanes<T>, begin + units - row);
       *strip++ = {data, row - first_row, {first_lane, end}};
     }
@@ -73,16 +76,16 @@ void Operand<T>::give_room(T* memory) {
 
 template <class T>
 void Operand<T>::pack_strip(const Strip<T>& strip, Range values, T* to) const {
-  const T* from = weight_ + strip.column * depth + values.begin;
+  const T* from = weight_ + strip.column * row_stride + values.begin;
   if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
     if (format == Format::kBFloat16) {
-      return transpose_words(from, strip.lanes.end, depth, ceil_div(values.size(), 2), to,
+      return transpose_words(from, strip.lanes.end, row_stride, ceil_div(values.size(), 2), to,
                              [&](const T* row, auto at) TE_LAMBDA {
                                return bfloat16_words(row, 2 * at.index, values.size());
                              });
     }
   }
-  transpose_words(from, strip.lanes.end, depth, values.size(), to,
+  transpose_words(from, strip.lanes.end, row_stride, values.size(), to,
                   [](const T* row, auto at) TE_LAMBDA { return at.load(row); });
 }
 

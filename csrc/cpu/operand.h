@@ -44,6 +44,7 @@ class Operand {
  public:
   Format format = kFormatOf<T>;
   int64_t depth = 0;
+  int64_t row_stride = 0;  // of the constructor's weight
   int step = 0;  // from one word of depth to the next; zero while the weight is not packed
   bool scattered = false;            // whether those words lie far apart
   const T* column_scales = nullptr;  // of a packed int8 weight, along the depth; null if all are 1
@@ -54,7 +55,7 @@ class Operand {
   // The rows of weight[row][depth] from `first_row` on are the columns. Unless it comes packed or
   // is given room, each product packs it a panel at a time, or reads it in place for a few rows.
   Operand(Precision precision, const void* weight, int64_t first_row, const Columns& columns,
-          int64_t depth);
+          int64_t depth, int64_t row_stride = 0);
 
   // For pack_rows.
   Operand(Format format, const Columns& columns, int64_t depth)

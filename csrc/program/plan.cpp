@@ -292,7 +292,7 @@ class Planner {
       instruction.op = Op::kAdd;
       instruction.operands[1] = instruction.result;
     } else if (is_total(node.op)) {
-      const int sums = add_buffer(Area::kSums, 0, node.width);
+      const int sums = add_buffer(Area::kSums, plan_.reductions.size(), node.width);
       plan_.reductions.push_back({sums, instruction.result, is_heavy(node.op)});
       instruction.result = {sums, 0, {0, 0, 1}};
     } else if (node.op == Op::kProduct && is_zero(node.operands[2].node)) {

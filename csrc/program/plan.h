@@ -16,7 +16,7 @@ enum class Area {
   kNumbers,         // from `slot` on in Graph::numbers
   kUniform,         // computed in kOnce or kFinally
   kStaticGradient,  // the call's result
-  kSums,            // a total's partial sums, which start at zero
+  kSums,            // the partial sums of the Reduction in `slot`, which start at zero
   // A row for each sequence.
   kConstant,
   kConstantGradient,

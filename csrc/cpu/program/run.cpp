@@ -15,11 +15,12 @@ void add_up_totals(const UniformValues<T>& uniform, const std::deque<ProgramSlic
     for (const ProgramSlice<T>& slice : slices) slice.list_sums(totals[index], sums[index]);
   }
   const double bytes =
-      double(uniform.plan.width_of(program::Area::kSums)) * slices.size() * sizeof(T);
+      double(uniform.plan.width_of(program::Area::kSums)) * (slices.size() - 1) * 3 * sizeof(T);
   const int threads = threads_for(bytes, kByteGrain);
   parallel(threads, [&](int64_t part) {
     for (size_t index = 0; index < totals.size(); ++index) {
       T* result = place_of(uniform.places, totals[index].result).data;
+      if (sums[index].size() == 1 && sums[index][0] == result) continue;
       const int64_t width = uniform.plan.buffers[totals[index].sums].width;
       each_vector<T>(split(width, part, threads, kLine<T>), [&](auto at) TE_LAMBDA {
         Vec<T> sum{};
@@ -67,7 +68,7 @@ class BoundCall {
     while (in_place && end > 0 && schedule_.length(end - 1) == 0) --end;
     for (int64_t index = 0, row = 0; index < division_.slices; row += slices[index++].rows()) {
       const Range ranks{lesser(bounds[index], end), lesser(bounds[index + 1], end)};
-      slices.emplace_back(call, schedule_, uniform, division_, ranks, row);
+      slices.emplace_back(call, schedule_, uniform, division_, ranks, row, index == 0);
     }
   }
 

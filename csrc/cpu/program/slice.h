@@ -20,7 +20,7 @@ class ProgramSlice {
  public:
   ProgramSlice(const program::Call<T>& call, const Schedule& schedule,
                const UniformValues<T>& uniform, ProgramDivision division, Range ranks,
-               int64_t first_recorded)
+               int64_t first_recorded, bool is_first)
       : call_(call),
         plan_(uniform.plan),
         schedule_(schedule),
@@ -35,6 +35,7 @@ class ProgramSlice {
     span_capacity_ = lesser(rows_, span_capacity(plan_, ranks.size(), sizeof(T)));
     block_capacity_ = lesser(span_capacity_, block_capacity(plan_, sizeof(T)));
     place_buffers(first_recorded);
+    place_heavy_sums(is_first);
     for (int share = 0; share < members_; ++share) prepare_share(share);
   }
 
@@ -87,6 +88,7 @@ class ProgramSlice {
     std::vector<Bound<T>> code;
     std::vector<Operand<T>> matrices;  // its columns of each, when a team shares them
     std::vector<Range> columns;
+    mutable std::vector<char> has_added;  // by instruction: whether a dot total has its first terms
   };
 
   int64_t alive(int64_t step) const { return schedule_.alive(step, ranks_).size(); }
@@ -115,16 +117,29 @@ class ProgramSlice {
     });
   }
 
+  // Those of the first slice lie where the total belongs, which spares a pass over each weight.
+  void place_heavy_sums(bool is_first) {
+    if (!is_first) {
+      rooms_.emplace_back(plan_, places_,
+                          [&](const program::Buffer& each) { return holds_sums(each, true); });
+    }
+    for (const program::Reduction& total : plan_.reductions) {
+      if (is_first && total.heavy) places_[total.sums] = place_of(places_, total.result);
+    }
+  }
+
+  bool holds_sums(const program::Buffer& buffer, bool heavy) const {
+    return buffer.area == Area::kSums && plan_.reductions[buffer.slot].heavy == heavy;
+  }
+
   void prepare_share(int index) {
-    Share& share = shares_.emplace_back(Share{index ? shares_[0].places : places_});
+    Share& share = shares_.emplace_back(Share{places_});
     rooms_.emplace_back(plan_, share.places, [&](const program::Buffer& buffer) {
       return buffer.area == Area::kBlock ? block_capacity_ : 0;
     });
-    sums_.emplace_back(plan_, share.places, [&](const program::Buffer& buffer) {
-      return std::any_of(plan_.reductions.begin(), plan_.reductions.end(), [&](const auto& total) {
-        return &plan_.buffers[total.sums] == &buffer && (index == 0 || !total.heavy);
-      });
-    });
+    sums_.emplace_back(plan_, share.places,
+                       [&](const program::Buffer& each) { return holds_sums(each, false); });
+    share.has_added.resize(plan_.reductions.empty() ? 0 : plan_.code.size());
     share.code.reserve(plan_.code.size());
     for (const program::Instruction& code : plan_.code)
       share.code.push_back(bound_to(share.places, code));
@@ -156,6 +171,11 @@ class ProgramSlice {
 
   void begin(int share) const {
     sums_[share].clear();
+    for (const Bound<T>& bound : shares_[share].code) {
+      const program::Instruction& code = *bound.instruction;
+      if (code.op != Op::kPutTotal && (code.op != Op::kDotTotal || rows_ > 0)) continue;
+      zero(bound.result.data, split(plan_.buffers[code.result.buffer].width, share, members_));
+    }
     each_sequence_row(share, [&](const program::Buffer& buffer, T* row, int64_t offset) {
       const T* from = buffer.area == Area::kCarry      ? call_.carried_in[buffer.slot]
                       : buffer.area == Area::kConstant ? call_.constants[buffer.slot]
@@ -279,7 +299,8 @@ class ProgramSlice {
     const Bound<T>& bound = own.code[segment.begin];
     const program::Loops& loops = bound.instruction->loops;
     if (bound.instruction->op == Op::kDotTotal) {
-      add_outer_products(bound, step.rows, split(loops.outer, share, shares, kLanes<T>));
+      add_outer_products(bound, step.rows, split(loops.outer, share, shares, kLanes<T>),
+                         std::exchange(own.has_added[segment.begin], true));
     } else if (bound.instruction->op == Op::kPutTotal) {
       if (share == 0) bound.run(bound, step.rows);
     } else if (shares == 1) {
@@ -364,7 +385,8 @@ class ProgramSlice {
     multiply<T>(count, {a}, matrix, {c}, {adds});
   }
 
-  void add_outer_products(const Bound<T>& bound, const Block& rows, Range units) const {
+  void add_outer_products(const Bound<T>& bound, const Block& rows, Range units,
+                          bool accumulate) const {
     const program::Instruction& code = *bound.instruction;
     const int64_t depth = code.loops.depth;
     const auto matrix = [&](int k, int64_t width) -> RowMatrix<const T> {
@@ -376,7 +398,7 @@ class ProgramSlice {
     if (units.size() == 0) return;
     add_weight_gradient<T>(operand_format<T>(call_.precision), {0, rows.count * depth}, units,
                            matrix(0, code.loops.outer), matrix(1, code.loops.inner),
-                           bound.result.data, true);
+                           bound.result.data, accumulate);
   }
 
   const program::Call<T>& call_;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cpu/operand.h"
+#include "cpu/gemm.h"
 #include "cpu/program/kernels.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
@@ -75,7 +75,7 @@ class UniformValues {
     }
     run(program::kOnce);
     matrices.resize(plan.code.size());
-    call.precision.packed ? take_matrices(call) : pack_matrices(call.precision);
+    call.precision.packed ? take_matrices(call) : pack_matrices(call);
   }
 
   const program::Plan& plan;
@@ -103,41 +103,33 @@ class UniformValues {
   }
 
   // A matrix that several products use, as in a step's inner loop, is packed once.
-  void pack_matrices(Precision precision) {
-    std::vector<int> distinct;
-    std::vector<Scratch<T>> copies;
+  void pack_matrices(const program::Call<T>& call) {
+    std::vector<int> to_pack;
     int64_t size = 0;
     for (size_t index = 0; index < plan.code.size(); ++index) {
       const program::Instruction& code = plan.code[index];
       if (code.op != program::Op::kProduct) continue;
-      const auto twin = std::find_if(distinct.begin(), distinct.end(), [&](int other) {
-        return same_matrix(plan.code[other], code);
-      });
-      if (twin != distinct.end()) {
-        matrices[index] = matrices[*twin];
+      const auto is_twin = [&](const program::Instruction& other) {
+        return other.op == code.op && same_matrix(other, code);
+      };
+      const size_t first =
+          std::find_if(plan.code.begin(), plan.code.end(), is_twin) - plan.code.begin();
+      if (first < index) {
+        matrices[index] = matrices[first];
         continue;
       }
-      const T* matrix = place_of(places, code.operands[1]).data;
-      const int64_t depth = code.loops.depth, columns = code.loops.inner;
-      const int64_t along = code.operands[1].strides[1], across = code.operands[1].strides[2];
-      if (across != 1 && (along != 1 || across != depth)) {
-        T* copy = copies.emplace_back(columns * depth).data();
-        for (int64_t column = 0; column < columns; ++column) {
-          const T* from = matrix + column * across;
-          if (along == 1) copy_or_zero(copy + column * depth, from, {0, depth});
-          for (int64_t d = 0; along != 1 && d < depth; ++d)
-            copy[column * depth + d] = from[d * along];
-        }
-        matrix = copy;
-      }
-      Operand<T>& operand = matrices[index] = {precision, matrix, 0, Columns(columns), depth};
+      Operand<T>& operand = matrices[index] = unpacked(code, call.precision);
+      const int64_t uses = std::count_if(plan.code.begin(), plan.code.end(), is_twin);
+      if (!is_worth_packing(code, uses * call.batch.rows * code.loops.outer, operand)) continue;
+      if (operand.scattered)
+        operand = {operand_format<T>(call.precision), Columns(code.loops.inner), code.loops.depth};
       operand.give_room(packed_.emplace_back(operand.packed_size()).data());
       size += operand.packed_size();
-      distinct.push_back(index);
+      to_pack.push_back(index);
     }
     const int threads = threads_for(size * sizeof(T), kByteGrain);
-    parallel(distinct.empty() ? 0 : threads, [&](int64_t part) {
-      for (const int index : distinct) {
+    parallel(to_pack.empty() ? 0 : threads, [&](int64_t part) {
+      for (const int index : to_pack) {
         const program::Access& access = plan.code[index].operands[1];
         const Operand<T>& operand = matrices[index];
         const Range strips = split(operand.count(), part, threads);
@@ -149,6 +141,30 @@ class UniformValues {
         }
       }
     });
+  }
+
+  // The matrix where it lies, or a copy if the tiles can read it in neither direction.
+  Operand<T> unpacked(const program::Instruction& code, Precision precision) {
+    const T* matrix = place_of(places, code.operands[1]).data;
+    const int64_t depth = code.loops.depth, columns = code.loops.inner;
+    const int64_t along = code.operands[1].strides[1], across = code.operands[1].strides[2];
+    if (across == 1 && columns % kLanes<T> == 0 && along >= columns) {
+      return Operand<T>::rows_in_place(matrix, depth, along, {0, columns});
+    }
+    if (across == 1) return {operand_format<T>(precision), Columns(columns), depth};
+    if (along == 1 && across > 0) return {precision, matrix, 0, Columns(columns), depth, across};
+    T* copy = packed_.emplace_back(columns * depth).data();
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t d = 0; d < depth; ++d)
+        copy[column * depth + d] = matrix[column * across + d * along];
+    }
+    return {precision, copy, 0, Columns(columns), depth};
+  }
+
+  static bool is_worth_packing(const program::Instruction& code, int64_t rows,
+                               const Operand<T>& operand) {
+    const bool is_readable = operand.scattered || code.operands[1].strides[2] != 1;
+    return !is_readable || rows >= kRowsWorthPacking;
   }
 
   static bool same_matrix(const program::Instruction& a, const program::Instruction& b) {
