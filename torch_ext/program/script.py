@@ -100,8 +100,10 @@ class _Replay(StepMode):
         function, recorded, named, grad_enabled, result = next(self._calls, _NO_CALL)
         if func != function or grad_enabled != is_grad_enabled() or not self._same(args, recorded):
             raise _Changed
-        if (kwargs or named) and not self._same((kwargs,), (named,)):
-            raise _Changed
+        if kwargs or named:
+            same_names = kwargs and list(kwargs) == list(named)
+            if not (same_names and self._same(kwargs.values(), named.values())):
+                raise _Changed
         if result is RUN:
             return func(*args, **kwargs) if kwargs else func(*args)
         return list(result) if type(result) is list else result
@@ -121,6 +123,9 @@ class _Replay(StepMode):
                     if earlier is not None and earlier is not value:
                         return False
                     self._statics[expected.slot] = value
+            elif kind is tuple or kind is list:
+                if type(value) is not kind or not self._same(value, expected):
+                    return False
             elif not self._same_other(value, expected):
                 return False
         return True

@@ -46,8 +46,8 @@ Work work_of(const program::Plan& plan, std::initializer_list<program::Phase> ph
 // Tries every team size against a rough model of one thread's cycles in a step.
 ProgramDivision divide_program(const program::Plan& plan, const Schedule& schedule, Format operand,
                                int slices) {
-  constexpr double kCacheBytes = 768 << 10, kSyncCycles = 700, kOtherCycles = 3;
-  constexpr double kCyclesWorthAThread = 20000, kMostSums = 1 << 25;
+  constexpr double kCacheBytes = 768 << 10, kSyncCycles = 600, kOtherCycles = 3;
+  constexpr double kCyclesWorthAThread = 40000, kMostSums = 1 << 25;
   const Work loop = work_of(plan, {program::kLoop}, operand);
   const Work outside = work_of(plan, {program::kBefore, program::kAfter}, operand);
   const double outside_cycles = outside.products / 2 + outside.others * kOtherCycles;
