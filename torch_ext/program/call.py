@@ -1,6 +1,7 @@
 """The arguments of the `recurrent` op."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,10 +30,21 @@ class Call(NamedTuple):
         """Flat, as an autograd.Function takes them, with the differentiable ones first."""
         return *self[1], *self[2], *self[3], *self[4], *self[5], *self[6:11]
 
+    def outline(self) -> tuple[Any, ...]:
+        """All but the tensors, which autograd must be free to keep as it likes."""
+        return self.program, len(self[1]), len(self[2]), len(self[3]), len(self[4]), self[11:]
+
     def with_tensors(self, flat: Sequence[Any]) -> "Call":
-        groups, start = [], 0
-        for group in self[1:6]:
-            groups.append(list(flat[start : start + len(group)]))
-            start += len(group)
-        fields: Any = self.program, *groups, *flat[start:], *self[11:]
-        return Call(*fields)
+        return assembled(self.outline(), flat)
+
+    def shortest(self) -> tuple[Any, ...]:
+        """Each argument that is passed takes time, so the usual call leaves its defaults out."""
+        is_usual = self.seed is self.lengths is self.offsets is self.batch_sizes is self.reset
+        return self[:6] if is_usual and self.seed is None and not any(self[11:]) else self
+
+
+def assembled(outline: tuple[Any, ...], flat: Sequence[Any]) -> Call:
+    program, a, states, constants, statics, options = outline
+    b, c, d, e = accumulate((a + states, constants, statics, states))
+    fields: Any = program, flat[:a], flat[a:b], flat[b:c], flat[c:d], flat[d:e], *flat[e:], *options
+    return Call(*fields)

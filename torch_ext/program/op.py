@@ -1,7 +1,6 @@
 """The `recurrent` op's rules, and the way that a call takes to its kernel."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,23 +14,25 @@ from torch_ext._ops.autograd import is_differentiated, may_differentiate, refuse
 from torch_ext._ops.common import ONNX_WRITERS, native_op, runner
 from torch_ext._ops.vmap import any_legacy_batched, legacy_map
 from torch_ext.program import reference
-from torch_ext.program.call import Call
+from torch_ext.program.call import Call, assembled
 from torch_ext.program.native import describe
 
-_GRADIENTS = ("d_input", "d_state", "d_constant", "d_static", "d_state")  # the last: of restarts
+# A call's lists of tensors and their gradients. The last are the restarts.
+_GROUPS = [(name, f"d_{name}") for name in ("input", "state", "constant", "static", "state")]
 
 
 @functools.lru_cache(maxsize=64)
-def _gradient_slots(program: str) -> list[list[int]]:
-    return [describe(program).graph.slots(name) for name in _GRADIENTS]
+def _gradient_places(program: str) -> list[int]:
+    graph, places, start = describe(program).graph, [], 0
+    for source, gradient in _GROUPS:
+        places += [start + slot for slot in graph.slots(gradient)]
+        start += len(graph.slots(source))
+    return places
 
 
-def _differentiated(call: Call) -> list[int]:
-    """The places among the call's tensors of those whose gradients the backward op gives."""
-    groups = call[1:6]
-    starts = itertools.accumulate(map(len, groups), initial=0)
-    triples = zip(groups, starts, _gradient_slots(call.program), strict=False)
-    return [start + i for own, start, slots in triples for i in slots if own[i] is not None]
+def _differentiated(program: str, tensors: Sequence[Tensor | None]) -> list[int]:
+    """The places among a call's tensors of those whose gradients the backward op gives."""
+    return [place for place in _gradient_places(program) if tensors[place] is not None]
 
 
 def fake_results(*args: Any) -> list[Tensor]:
@@ -53,7 +54,10 @@ def _fake_forward(*args: Any) -> list[Tensor]:
 
 def _fake_backward(grads: Any, saved: Tensor, *args: Any) -> list[Tensor]:
     tensors = (call := Call(*args)).tensors()
-    return [tensors[place].new_empty(tensors[place].shape) for place in _differentiated(call)]
+    return [
+        tensors[place].new_empty(tensors[place].shape)
+        for place in _differentiated(call.program, tensors)
+    ]
 
 
 def flops(backward: bool, *args: Any) -> int:
@@ -67,8 +71,8 @@ def run(call: Call) -> Sequence[Tensor]:
     """The outputs, and then the final states."""
     tensors = call.tensors()
     if is_differentiated(*tensors):
-        return _Recorded.apply(call, *tensors)
-    return _infer(*call)
+        return _record(call, *tensors)
+    return _infer(*call.shortest())
 
 
 def trace(call: Call) -> Sequence[Tensor]:
@@ -79,8 +83,8 @@ def trace(call: Call) -> Sequence[Tensor]:
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        *results, saved = _forward(*call)
-        ctx.blank, ctx.places = call.with_tensors([None] * len(tensors)), _differentiated(call)
+        *results, saved = _forward(*call.shortest())
+        ctx.outline = call.outline()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, *tensors)
         return tuple(results)
@@ -88,16 +92,17 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, *tensors = ctx.saved_tensors
-        call = ctx.blank.with_tensors(tensors)
+        call = assembled(ctx.outline, tensors)
+        places = _differentiated(call.program, tensors)
         gradients: Sequence[Tensor | None]
         if torch.is_grad_enabled():
-            gradients = reference.gradients(call, ctx.places, grads)
+            gradients = reference.gradients(call, places, grads)
         elif any_legacy_batched(grads):
             gradients = legacy_map(lambda *own: _backward(own, saved, *call), grads)
         else:
-            gradients = _backward(grads, saved, *call)
+            gradients = _backward(grads, saved, *call.shortest())
         results: list[Tensor | None] = [None] * (1 + len(tensors))
-        for place, gradient in zip(ctx.places, gradients, strict=True):
+        for place, gradient in zip(places, gradients, strict=True):
             results[1 + place] = gradient
         return tuple(results)
 
@@ -115,6 +120,9 @@ class _ForwardOnly(torch.autograd.Function):
             "this Recurrent layer was exported without its gradients: export it with grad mode on "
             "and strict=False, and see the reason that it gives"
         )
+
+
+_record = _compat.bare_apply(_Recorded)
 
 
 def _autograd_kernel(keys: Any, *args: Any) -> Sequence[Tensor]:
