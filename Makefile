@@ -63,14 +63,17 @@ sanitize: sanitize-cpu sanitize-address sanitize-thread
 SANITIZED ?= portable
 CPU_KERNEL_TESTS := tests/kernels/test_sequence_kernels.py tests/kernels/test_frozen_kernels.py
 CPU_KERNEL_TESTS += tests/kernels/test_movement_kernels.py tests/api/test_streams.py
+STEP_TESTS := $(patsubst %,tests/recurrent/test_%.py,programs random_cells gallery layer)
 sanitize-cpu: sanitize-cpu-address sanitize-cpu-thread
 sanitize-cpu-address: FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-cpu-address: RUNTIME := libasan.so
 sanitize-cpu-address: TESTS := $(CPU_KERNEL_TESTS) tests/kernels/test_threads.py
+sanitize-cpu-address: TESTS += $(STEP_TESTS)
 sanitize-cpu-thread: FLAGS := -fsanitize=thread
 sanitize-cpu-thread: RUNTIME := libtsan.so
 sanitize-cpu-thread: TESTS := tests/kernels/test_threads.py tests/kernels/test_frozen_kernels.py
-sanitize-cpu-thread: TESTS += -k 'thread_count or several or teams'
+sanitize-cpu-thread: TESTS += tests/recurrent/test_layer.py
+sanitize-cpu-thread: TESTS += -k 'thread_count or several or teams or threads_and_spans'
 sanitize-cpu-address sanitize-cpu-thread: sanitize-cpu-%: $(call needs,test)
 	CXXFLAGS='-O1 -g1 $(FLAGS)' LDFLAGS='$(FLAGS)' TORCH_EXT_CPU=$(SANITIZED) TORCH_EXT_CUDA=0 \
 	  $(PYTHON) setup.py -q build_ext --build-lib build/$* --build-temp build/$*
