@@ -379,6 +379,11 @@ def outside_function_modes() -> Iterator[None]:
         yield
 
 
+def gradient_metadata(node: Any) -> Any:
+    """The shape, dtype and device of each gradient that a node takes."""
+    return node._input_metadata
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

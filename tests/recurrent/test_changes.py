@@ -1,5 +1,6 @@
 """Whatever changes a step takes effect at the next call, and nothing else traces it again."""
 
+import numpy
 import pytest
 import torch
 from steps import Cell, assert_near, loop, with_gradients
@@ -33,11 +34,12 @@ class Changeable(nn.Module):
         self.linear, self.activation = nn.Linear(4, 4), nn.Tanh()
         self.other, self.gain, self.order, self.spikes = nn.Linear(4, 4), 0.5, [0, 1, 2, 3], False
         self.register_buffer("mask", torch.ones(4))
-        self.outer = lambda h: h
+        self.outer, self.array, self.extra = lambda h: h, numpy.ones(4), torch.empty(0)
 
     def forward(self, x, h):
         h = self.activation(x * SCALE + self.linear(h)) * self.gain + SETTINGS["leak"] * h
         h = self.outer(h[:, self.order] * self.mask + self.offset + self.other(x))
+        h = torch.cat([self.extra.expand(len(h), -1), h * h.new_tensor(self.array)], 1)[:, :4]
         h = h + Surrogate.apply(h) if self.spikes else h
         return h if self.training else h * float(self.mask.sum())
 
@@ -58,6 +60,8 @@ CHANGES = {
     "a float that becomes one": lambda c, m: setattr(c, "gain", 1.0),
     "a float that becomes a tensor": lambda c, m: setattr(c, "gain", torch.rand(4)),
     "a list in place": lambda c, m: c.order.reverse(),
+    "an array in place": lambda c, m: c.array.fill(0.5),
+    "a tensor that was empty": lambda c, m: setattr(c, "extra", torch.ones(1)),
     "a class attribute": lambda c, m: m.setattr(Changeable, "offset", 2),
     "a global": lambda c, m: m.setitem(globals(), "SCALE", 3.0),
     "a global dict": lambda c, m: m.setitem(SETTINGS, "leak", 0.4),

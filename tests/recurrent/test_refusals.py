@@ -82,6 +82,22 @@ class ClipsItsSum(torch.autograd.Function):
         return grad, grad.sum(0).clamp(-1, 1)
 
 
+class ClipsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w):
+        return w.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return F.hardtanh(grad)
+
+
+def hooks_a_weight(c, x, h):
+    w = c.w.tanh()
+    w.register_hook(F.hardtanh)  # refused
+    return h @ w
+
+
 MIXES, BATCH, VALUE = "mixes the sequences", "depends on the batch size", "value in Python"
 STATE, SHARED = "outside `state`", "shared tensor in place"
 REFUSED = {
@@ -97,6 +113,8 @@ REFUSED = {
     "cumsum over the batch": (lambda c, x, h: h.cumsum(0), MIXES),
     "batch norm": (lambda c, x, h: F.batch_norm(h, c.buffer, c.buffer, training=True), MIXES),
     "a clipped sum in backward": (lambda c, x, h: ClipsItsSum.apply(h, c.v), MIXES),
+    "a weight's clipped gradient": (lambda c, x, h: h @ ClipsItsGradient.apply(c.w), "not linear"),
+    "a hook on a computed weight": (hooks_a_weight, "hooks the gradient"),
     "divides by the batch": (lambda c, x, h: h / len(x), BATCH),
     "scales by the batch": (lambda c, x, h: h * x.shape[0] ** -0.5, BATCH),
     "branches on the batch": (lambda c, x, h: h if x.shape[0] > 16 else -h, BATCH),
@@ -141,6 +159,7 @@ REFUSED = {
 }
 # These show only once the step has returned, so they name the cell's forward.
 WITHOUT_A_LINE = {
+    "a weight's clipped gradient",
     *("a counter", "a decaying buffer", "a log", "python's random", "numpy's random"),
     *("another state shape", "another state dtype", "another structure"),
     *("an output without a batch", "a clipped sum in backward", "a lazy module"),

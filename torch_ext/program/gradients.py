@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from torch_ext import _compat
 from torch_ext.program.refusals import Refusal
 from torch_ext.program.results import Results
-from torch_ext.program.tape import Tape
+from torch_ext.program.tape import Tape, tensors_in
+
+ONCE_FOR_ALL_STEPS = "Compute the weight once, before calling the layer"
 
 
 def record_backward(
@@ -107,3 +110,27 @@ def _is_at(tensor: Tensor | None, node: Any, number: int) -> bool:
         and tensor.requires_grad
         and get_gradient_edge(tensor)[:2] == (node, number)
     )
+
+
+def check_linear(statics: list[Tensor], first_node: int) -> None:
+    """A computed weight's backward gets the sum of all steps' gradients, where the loop gives it
+    each step's. Only a linear one cannot tell, so the Functions from `first_node` on are tried."""
+    generator = torch.Generator().manual_seed(0)
+    for node in _nodes_behind(each.grad_fn for each in statics):
+        if not isinstance(node, BackwardCFunction) or _compat.node_number(node) < first_node:
+            continue
+        likes = _compat.gradient_metadata(node)
+        small = [
+            torch.randn(each.shape, generator=generator, device="cpu").to(each.device, each.dtype)
+            / 64
+            for each in likes
+        ]
+        with torch.no_grad():
+            large = [each * -1024 for each in small]  # a power of two scales without rounding
+            pairs = zip(*(tensors_in(node.apply(*each)) for each in (small, large)), strict=True)
+            if not all(torch.allclose(a, b / -1024, 1e-2, 1e-6, True) for a, b in pairs):
+                raise Refusal(
+                    f"computes a weight with {type(node).__name__.removesuffix('Backward')}, whose "
+                    "backward is not linear in its gradient",
+                    ONCE_FOR_ALL_STEPS,
+                )

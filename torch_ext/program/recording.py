@@ -4,6 +4,7 @@ import weakref
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -13,7 +14,7 @@ from torch_ext._in_step import StepMode
 from torch_ext.program import refusals, trees
 from torch_ext.program.batch_size import BatchSizes
 from torch_ext.program.functions import READERS, REWRITES
-from torch_ext.program.gradients import record_backward
+from torch_ext.program.gradients import ONCE_FOR_ALL_STEPS, check_linear, record_backward
 from torch_ext.program.hidden import HiddenStatics
 from torch_ext.program.refusals import READS_VALUE, Refusal
 from torch_ext.program.results import Results, read_results
@@ -83,7 +84,7 @@ class Recording(StepMode):
 
     def _run(self, cell: torch.nn.Module) -> None:
         tape, signature = self.tape, self.signature
-        leaves = []
+        leaves, first_node = [], _compat.next_node_number()
         for name, own in (("input", signature.inputs), ("state", signature.states)):
             for slot, (shape, dtype, requires_grad) in enumerate(own):
                 leaf = tape.add_source(name, slot, (tape.batch, *shape), dtype)
@@ -101,6 +102,8 @@ class Recording(StepMode):
         self.results = read_results(tape, result, signature.state_form, given[count:])
         wanted = [leaf[2] for leaf in (*signature.inputs, *signature.states)]
         if signature.grad_enabled:
+            with tape.paused():
+                check_linear([] if self.hidden else tape.statics, first_node)
             with torch.autocast("cpu", enabled=False):
                 self.has_custom_gradient |= record_backward(
                     tape, self.results, leaves, wanted, self.read
@@ -127,9 +130,9 @@ class Recording(StepMode):
         with _compat.no_torch_function(), self.tape.paused():
             if self.hidden and self.tape.index_of(tensor) is None:
                 self.hidden.saved.append(tensor)
-            is_result = tensor.grad_fn is not None and self.tape.index_of(tensor) is not None
-            kept = tensor.detach() if is_result else tensor  # a result would keep itself alive
-            vars(kept).update(vars(tensor))
+            kept = tensor if tensor.is_leaf else tensor.detach()  # or a result keeps itself alive
+            if self.tape.index_of(tensor) is not None:
+                vars(kept).update(vars(tensor))
             return kept, _compat.version(tensor)
 
     def _unpack(self, packed: Any) -> Tensor:
@@ -158,6 +161,8 @@ class Recording(StepMode):
         self.sizes.update(size for each in statics for size in each.shape)
         grad_enabled = torch.is_grad_enabled()
         if len(statics) == len(given):
+            if func is Tensor.register_hook and not args[0].is_leaf:
+                raise Refusal("hooks the gradient of a computed weight", ONCE_FOR_ALL_STEPS)
             tape.drew_static_noise = False
             result = self.hidden.run(func, args, kwargs) if self.hidden else func(*args, **kwargs)
             if not any(map(tape.has_batch_dim, tensors_in(result))):
@@ -218,7 +223,7 @@ class Recording(StepMode):
         def expected(tensor: Tensor) -> Any:
             if self.tape.index_of(tensor) is None:
                 if not (takes_operands and tensor.numel()):
-                    return Static(None)
+                    return Static(None, takes_operands)
                 self.tape.stand_in(tensor)
                 return Static(next(i for i, each in enumerate(self.tape.statics) if each is tensor))
             if "_step_token" in vars(tensor):
@@ -227,7 +232,7 @@ class Recording(StepMode):
             self._has_aliases = True
             return self._tokens[self.tape.origin_of(tensor, self._tokens)]
 
-        return map_tensors(expected, value)
+        return map_tensors(expected, value, numpy.copy)  # an array may be edited in place
 
 
 refusals.BOUNDARIES.add(Recording._run.__code__)

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, is_grad_enabled
 
@@ -22,6 +23,7 @@ RUN: Any = object()  # the result of a call on statics
 @dataclass(frozen=True, slots=True)
 class Static:
     slot: int | None  # among the program's operands, if it is one
+    is_empty: bool = False  # whether only that keeps it from being one
 
 
 class Call(NamedTuple):
@@ -123,6 +125,8 @@ class _Replay(StepMode):
                     if earlier is not None and earlier is not value:
                         return False
                     self._statics[expected.slot] = value
+                elif expected.is_empty and value.numel():
+                    return False
             elif kind is tuple or kind is list:
                 if type(value) is not kind or not self._same(value, expected):
                     return False
@@ -143,7 +147,12 @@ class _Replay(StepMode):
         if isinstance(expected, slice):
             parts = [(each.start, each.stop, each.step) for each in (value, expected)]
             return self._same(*parts)
-        return bool(value == expected)
+        if isinstance(expected, numpy.ndarray):
+            return value.dtype == expected.dtype and (value.shape, value.tobytes()) == (
+                expected.shape,
+                expected.tobytes(),
+            )
+        return bool(value == expected or value != value and expected != expected)
 
 
 def address(token: Tensor) -> int:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -64,14 +65,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: Any, on_arrays: Any = None) -> Any:
     if isinstance(value, Tensor):
         return function(value)
+    if on_arrays and isinstance(value, numpy.ndarray):
+        return on_arrays(value)
     if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_tensors(function, item, on_arrays) for key, item in value.items()}
     if not isinstance(value, (tuple, list)) or isinstance(value, torch.Size):
         return value
-    items = [map_tensors(function, item) for item in value]
+    items = [map_tensors(function, item, on_arrays) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 

@@ -304,9 +304,9 @@ class ProgramSlice {
     } else if (bound.instruction->op == Op::kPutTotal) {
       if (share == 0) bound.run(bound, step.rows);
     } else if (shares == 1) {
-      run_product(bound, step.rows, matrices_[segment.begin], {0, loops.inner});
+      run_product(bound, step, matrices_[segment.begin], {0, loops.inner});
     } else {
-      run_product(bound, step.rows, own.matrices[segment.begin], own.columns[segment.begin]);
+      run_product(bound, step, own.matrices[segment.begin], own.columns[segment.begin]);
     }
   }
 
@@ -357,12 +357,15 @@ class ProgramSlice {
     });
   }
 
-  static void run_product(const Bound<T>& bound, const Block& rows, const Operand<T>& matrix,
+  static void run_product(const Bound<T>& bound, const Step& step, const Operand<T>& matrix,
                           Range columns) {
     const program::Instruction& code = *bound.instruction;
     const program::Access &a_at = code.operands[0], &addend_at = code.operands[2];
     const bool adds = addend_at.buffer >= 0;
     const bool copies = adds && bound.operands[2].data != bound.result.data;
+    GemmOptions<T> options{adds};
+    options.backwards = step.number % 2;
+    const Block& rows = step.rows;
     const T* a[kRowBlock];
     T* c[kRowBlock];
     int count = 0;
@@ -379,10 +382,10 @@ class ProgramSlice {
           for (int64_t i = columns.begin; stride != 1 && i < columns.end; ++i)
             to[i] = from[i * stride];
         }
-        if (++count == kRowBlock) multiply<T>(std::exchange(count, 0), {a}, matrix, {c}, {adds});
+        if (++count == kRowBlock) multiply<T>(std::exchange(count, 0), {a}, matrix, {c}, options);
       }
     }
-    multiply<T>(count, {a}, matrix, {c}, {adds});
+    multiply<T>(count, {a}, matrix, {c}, options);
   }
 
   void add_outer_products(const Bound<T>& bound, const Block& rows, Range units,
