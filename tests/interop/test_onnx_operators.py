@@ -220,3 +220,21 @@ def test_class_weights_are_a_setting_and_older_state_dicts_load(tmp_path):
     model, _ = loaded(tmp_path, nodes, feeds, {"classes": torch.ones(3)})
     model.load_state_dict({"weights.classes": torch.tensor([1.0, 2, 3])})
     assert not model.weights and model.constants.classes.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype"),
+    [
+        (make_node("Identity", ["x"], ["a"]), torch.uint8),
+        (make_node("Cast", ["x"], ["a"], to=onnx.TensorProto.INT32), torch.float32),
+        (make_node("QuantizeLinear", ["x", "scale"], ["a"]), torch.float32),
+    ],
+)
+def test_linear_resizing_of_integers_is_refused_at_load(tmp_path, first, dtype):
+    nodes = [first, make_node("Transpose", ["a"], ["b"])]
+    nodes.append(make_node("Resize", ["b", "", "by"], ["y"], mode="linear"))
+    constants = {"by": torch.full((2,), 2.0), "scale": torch.tensor(0.1)}
+    proto = model_of(nodes, {"x": torch.ones(2, 2, dtype=dtype)}, constants, ["y"])
+    onnx.save(proto, tmp_path / "model")
+    with pytest.raises(ValueError, match=r"Resize \(linear, of integers\)"):
+        load_onnx(tmp_path / "model")

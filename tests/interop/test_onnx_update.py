@@ -232,6 +232,31 @@ def test_a_state_that_the_file_ties_to_another(path):
         update_onnx(path, layers, path)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("initial_h", None, "must have an initial_h, since the file stores one"),
+        ("sequence_lens", torch.zeros(BATCH), "sequence_lens must be the file's or None"),
+    ],
+)
+def test_a_stored_input_that_cannot_be_written_is_refused(path, name, value, message):
+    save_gru(path, "h")
+    layers = from_onnx(path)
+    setattr(layers["cell"], name, value)
+    with pytest.raises(ValueError, match=message):
+        update_onnx(path, layers, path)
+
+
+@pytest.mark.parametrize("load", [from_onnx, load_onnx])
+def test_a_hook_that_could_set_weights_is_refused(path, load):
+    save_gru(path)
+    trained = load(path)
+    layer = getattr(trained, "layers", trained)["cell"]
+    layer.register_forward_pre_hook(lambda own, _: own.weight_hh_l0.data.zero_())
+    with pytest.raises(ValueError, match="runs the forward hook '<lambda>'"):
+        update_onnx(path, trained, path)
+
+
 def other_attribute(proto):
     proto.graph.node[0].attribute[0].f = 0.5
 

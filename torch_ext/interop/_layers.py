@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._checks import has_shape
+from torch_ext._compat import hooks_besides_weights
+from torch_ext.interop._stored_inputs import _supply
 from torch_ext.nn._stack import SUFFIXES
 
 Layer = TypeVar("Layer", bound=Module)
@@ -20,6 +23,29 @@ def located(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """In training mode, a parametrization may drop weights or update itself."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def refuse_hooks(module: Module, label: str) -> None:
+    """One may set weights or change results. What `from_onnx` stored is each writer's concern."""
+    if hooks := [each for each in hooks_besides_weights(module) if each is not _supply]:
+        raise ValueError(
+            f"{label} runs the forward hook {getattr(hooks[0], '__name__', hooks[0])!r}, which the "
+            "file cannot hold. Remove it for the export"
+        )
 
 
 def unused_name(name: str, taken: Mapping[str, object]) -> str:

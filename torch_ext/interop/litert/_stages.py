@@ -1,7 +1,6 @@
 """Reads a user's stack of layers as it computes in eval mode, without changing it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from torch_ext import _compat
 from torch_ext._activations import ActivationLike
-from torch_ext.interop._layers import located
-from torch_ext.interop._stored_inputs import _supply
+from torch_ext.interop._layers import evaluating, located, refuse_hooks
 from torch_ext.nn import LSTM, SVDF
 
 _SKIPPED = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
@@ -47,7 +45,7 @@ def read_stages(layers: Any) -> list[Stage]:
     stages = []
     for name, layer in _flatten(layers, ""):
         if type_before_parametrizations(layer) not in _SKIPPED:
-            with located(f"layer {name!r}"), torch.no_grad(), _in_eval_mode(layer):
+            with located(f"layer {name!r}"), evaluating(layer):
                 stages.append(_stage(name, layer))
     return stages
 
@@ -114,25 +112,7 @@ def _refuse_own_code(module: nn.Module, name: str) -> None:
         raise ValueError(
             f"{label} has a forward of its own, but the file would hold only its layers. {advice}"
         )
-    # What from_onnx stored is refused by name, unless it has been set to None.
-    if hooks := [each for each in _compat.hooks_besides_weights(module) if each is not _supply]:
-        raise ValueError(
-            f"{label} runs the forward hook {getattr(hooks[0], '__name__', hooks[0])!r}, which the "
-            "file cannot hold. Remove it for the export"
-        )
-
-
-@contextmanager
-def _in_eval_mode(layer: nn.Module) -> Iterator[None]:
-    """A parametrization may drop weights or update itself in training mode."""
-    modes = {module: module.training for module in layer.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    refuse_hooks(module, label)
 
 
 def _stage(name: str, layer: Any) -> Stage:

@@ -14,6 +14,7 @@ from torch_ext.interop.onnx._converter import converted
 from torch_ext.interop.onnx._file import File
 from torch_ext.interop.onnx._half import TYPE_ATTRIBUTES, widened_node
 from torch_ext.interop.onnx._protos import MOVERS, attributes_of, kind, subgraphs
+from torch_ext.interop.onnx._types import is_integer, type_sources
 
 _TYPES = tuple(
     getattr(TensorProto, name)
@@ -82,7 +83,7 @@ def function_of(node: Any, file: File) -> Callable[..., Any]:
         function = converted(widened_node(node), file.opset)
     if bodies or name in _READ_TYPES:
         return function
-    return partial(typed, function, _type_sources(node, file.opset), name in _SIGN_BLIND)
+    return partial(typed, function, type_sources(node, file.opset), name in _SIGN_BLIND)
 
 
 def _check(node: Any, attributes: Mapping[str, Any], file: File) -> None:
@@ -92,6 +93,9 @@ def _check(node: Any, attributes: Mapping[str, Any], file: File) -> None:
             raise NotImplementedError(f"with {key} = {attributes[key]}")
     if name == "Scan" and opset < 9:
         raise NotImplementedError("before opset 9")
+    resizes = name in ("Resize", "Upsample")
+    if resizes and attributes.get("mode") == "linear" and is_integer(file, node.input[0]):
+        raise NotImplementedError("linear, of integers")  # which the runtimes round differently
     if len(attributes.get("kernel_shape", ())) > 3:
         raise NotImplementedError("in more than three dims")
     training = "".join(node.input[2:]) if name == "Dropout" else ""
@@ -118,16 +122,6 @@ def _is_read_as_integer(node: Any, file: File) -> bool:
             elif kind(reader) in (*_INTEGRAL, *_OVERFLOWING):
                 return True
     return False
-
-
-def _type_sources(node: Any, opset: int) -> list[list[int]]:
-    """For each output, the inputs that have its type by the standard."""
-    schema = onnx.defs.get_schema(kind(node), opset)
-    inputs, outputs = (
-        [formal[min(at, len(formal) - 1)].type_str for at in range(len(actual))]
-        for formal, actual in ((schema.inputs, node.input), (schema.outputs, node.output))
-    )
-    return [[at for at, each in enumerate(inputs) if each == own] for own in outputs]
 
 
 def typed(

@@ -24,7 +24,8 @@ class Grid(NamedTuple):
         return reduce(x, dims, keepdims=True, initial=0).astype("float64")
 
     def steps(self, values: Any) -> Any:
-        return numpy.rint(values / numpy.where(self.scale == 0, numpy.inf, self.scale))
+        steps = numpy.asarray(values / numpy.where(self.scale == 0, numpy.inf, self.scale))
+        return numpy.rint(steps, out=steps)
 
 
 def refitted(grid: Grid, values: Any, old_codes: Any, may_move_zero: bool) -> Grid:

@@ -1,7 +1,6 @@
 """Finds what training has changed in a module that came from an ONNX file."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._compat import hooked_weights
-from torch_ext.interop._layers import check_shape, located
+from torch_ext.interop._layers import check_shape, evaluating, located, refuse_hooks
 from torch_ext.interop._network import Network
-from torch_ext.interop._stored_inputs import STATES
+from torch_ext.interop._stored_inputs import LENGTHS, STATES
 from torch_ext.interop.onnx._conventions import QUANTISED_LSTM
 from torch_ext.interop.onnx._draft import Draft, NodeInput, is_same
 from torch_ext.interop.onnx._file import File
@@ -38,24 +37,11 @@ def changes(file: File, trained: Network | Mapping[str, Any]) -> dict[int, Any]:
     """The new content of each tensor that must change, by its number in the file."""
     draft = Draft(Stored(file))
     if isinstance(trained, Network):
-        with _evaluating(trained):
+        with evaluating(trained):
             _take_model(draft, trained)
     else:
         _take_layers(draft, trained)
     return draft.finish()
-
-
-@contextmanager
-def _evaluating(model: Module) -> Iterator[None]:
-    """In training mode, a parametrised weight may come with dropout."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _take_model(draft: Draft, model: Network) -> None:
@@ -67,6 +53,8 @@ def _take_model(draft: Draft, model: Network) -> None:
             "trained must come from load_onnx of this file, but its graph had other attributes, "
             "types, inputs, outputs or another opset"
         )
+    for name, module in model.named_modules(prefix="trained"):
+        refuse_hooks(module, name)
     for key, member in model._values().items():
         match key:
             case ("layer", str(output)):
@@ -85,7 +73,9 @@ def _take_layers(draft: Draft, layers: Mapping[str, Any]) -> None:
     for name, layer in layers.items():
         if not isinstance(layer, Module):
             raise ValueError(f"trained[{name!r}] must be a module, got {type(layer).__name__}")
-        with located(label_of(nodes[name])), _evaluating(layer):
+        with located(label_of(nodes[name])), evaluating(layer):
+            refuse_hooks(layer, "its layer")
+            _check_lengths(draft, nodes[name], layer)
             _take_weights(draft, nodes[name], layer, STATES)
             _take_states(draft, nodes[name], layer, states)
 
@@ -136,14 +126,33 @@ def _weights_in_use(layer: Module, original: Module, others: tuple[str, ...]) ->
     return weights
 
 
+def _check_lengths(draft: Draft, node: Any, layer: Module) -> None:
+    """Lengths belong to a batch, so they may be dropped to train on others, and are not written."""
+    if (new := getattr(layer, LENGTHS, None)) is not None:
+        old = draft.stored.constants.tensor(_input_of(node, LENGTHS))
+        if old is None or old.tolist() != new.tolist():
+            raise ValueError(f"its layer's {LENGTHS} must be the file's or None, got others")
+
+
+def _input_of(node: Any, name: str) -> str:
+    return dict(zip(INPUTS, node.input, strict=False)).get(name, "")
+
+
 def _take_states(draft: Draft, node: Any, layer: Module, states: States) -> None:
-    """A layer without a state of its own leaves the file's as it is."""
+    """A layer that never had a state of its own leaves the file's as it is."""
     batch_dim = 0 if attributes_of(node).get("layout") else 1
     for name in STATES:
-        if (new := getattr(layer, name, None)) is None:
+        if not hasattr(layer, name):
+            continue
+        new, old = getattr(layer, name), states.read(_input_of(node, name), batch_dim)
+        if new is None:
+            if old is not None and old.tensor.any():
+                raise ValueError(
+                    f"its layer must have an {name}, since the file stores one; got None. Set it "
+                    "to zeros, or to the state that the file is to have"
+                )
             continue
         position, new = INPUTS.index(name), new.movedim(1, batch_dim)
-        old = states.read("".join(node.input[position : position + 1]), batch_dim)
         if old is None:
             raise ValueError(f"its layer must have no {name}, since the file does not store one")
         check_shape(new, name, old.tensor.shape)
