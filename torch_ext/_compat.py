@@ -264,6 +264,10 @@ class StoresItself(torch.nn.Module):
         unexpected += [key for key in unknown if key in state]
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

@@ -40,7 +40,7 @@ def convert(model: Module) -> Module:
     blanks, left = plan_conversion(model)
     for name, reason in left:
         warnings.warn(f"convert left {name} as it is: {reason}", stacklevel=2)
-    return change_classes(_unless_bare(model, blanks), blanks)
+    return change_classes(_with_stand_in_if_bare(model, blanks), blanks)
 
 
 def revert(model: Module) -> Module:
@@ -52,7 +52,7 @@ def revert(model: Module) -> Module:
     blanks, left = _plan(model, {**_THEIRS, Layer: None}, _to_theirs)
     if left:
         raise ValueError("; ".join(f"cannot revert {name}: {reason}" for name, reason in left))
-    return change_classes(_unless_bare(model, blanks), blanks)
+    return change_classes(_with_stand_in_if_bare(model, blanks), blanks)
 
 
 def plan_conversion(
@@ -144,7 +144,7 @@ def _blank(module: Any, kind: Any, defaults: Mapping[str, Any]) -> Any:
     return kind(**settings, device="meta")
 
 
-def _unless_bare(model: Module, blanks: Blanks) -> Module:
+def _with_stand_in_if_bare(model: Module, blanks: Blanks) -> Module:
     """A model that is itself a layer gets a stand-in, which shares its Parameters and hooks."""
     # What replaced a method would go on calling the layer that it was made for.
     if model not in blanks or any(_hides_a_method(model, name) for name in vars(model)):

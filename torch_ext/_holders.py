@@ -1,27 +1,30 @@
 """Finds and replaces what a model holds besides its children, at any depth of its attributes."""
 
 import contextlib
-import dis
 import gc
 import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ext import _compat
+from torch_ext._globals import global_members, read_by_code
+
 # What these refer to is the rest of the program, or of the training.
 _OUTSIDE = (type, ModuleType, FrameType, logging.Logger, torch.optim.Optimizer)
 
 
-def held_by(root: Any) -> tuple[list[Any], dict[int, list[int]]]:
+def held_by(root: Any, through_code: bool = False) -> tuple[list[Any], dict[int, list[int]]]:
     """Every object that `root` leads to, and for each one's id the ids of those that hold it."""
     found, holders = [root], {id(root): list[int]()}
     for holder in found:
-        for part in filter(gc.is_tracked, parts_of(holder)):
+        parts = parts_of(holder) + (read_by_code(holder) if through_code else [])
+        for part in filter(gc.is_tracked, parts):
             if id(part) not in holders:
                 found.append(part)
             holders.setdefault(id(part), []).append(id(holder))
@@ -41,26 +44,10 @@ def parts_of(value: Any) -> list[Any]:
     return gc.get_referents(value)
 
 
-def global_members(function: Any) -> dict[str, Any]:
-    """The modules and tensors among the global variables that a function reads."""
-    return {
-        each.argval: function.__globals__[each.argval]
-        for code in _with_inner(function.__code__)
-        if any(_is_member(function, name) for name in code.co_names)  # spares reading most code
-        for each in dis.get_instructions(code)
-        if each.opname == "LOAD_GLOBAL" and _is_member(function, each.argval)
-    }
-
-
-def _is_member(function: Any, name: str) -> bool:
-    return issubclass(type(function.__globals__.get(name)), (torch.nn.Module, Tensor))
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _with_inner(constant)
+def memory_of(value: Any) -> int:
+    """The same number for all tensors that share their elements, and else an object's id."""
+    is_dense = type(value) in (Tensor, torch.nn.Parameter) and _compat.has_storage(value)
+    return (is_dense and value.untyped_storage().data_ptr()) or id(value)
 
 
 def changed(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -75,6 +75,8 @@ HOLDERS = {
     "method of a tensor": lambda m: m.gain.mul,
     "weak reference": lambda m: functools.partial(lambda m, x: m().plain(x), weakref.ref(m)),
     "proxy": lambda m: functools.partial(Model.plain, weakref.proxy(m)),
+    "closure over a weak reference": lambda m: (lambda r: lambda x: r().plain(x))(weakref.ref(m)),
+    "closure over a view": lambda m: (lambda w: lambda x: m.plain(x) * w)(m.gain.detach()),
     "compiled method": lambda m: torch.compile(m.plain, backend="eager"),
     "compiled layer": lambda m: torch.compile(m.gru, backend="eager"),
 }
@@ -106,6 +108,38 @@ def test_a_holder_that_cannot_be_copied_is_refused():
     model.held = namedtuple("Held", "run")(lambda x: model.gru(x))
     with pytest.raises(ValueError, match="the copy still reaches the original's Model"):
         freeze(model)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def helper(x): return model.plain(x)\nmodel.run = lambda x: helper(x)",
+        "layers = [model.gru]\nmodel.run = lambda x: layers[0](x)",
+        "plain = model.plain\nmodel.run = lambda x: plain(x)",
+        "model.__class__ = type('Sub', (Model,), {'plain': lambda self, x: model.gru(x)})",
+        "model.run = lambda x, table=weakref.WeakValueDictionary(a=model.gru): table['a'](x)",
+        "model.run = lambda x, method=weakref.WeakMethod(model.plain): method()(x)",
+    ],
+)
+def test_code_that_would_go_on_running_the_original_is_refused(source):
+    model = Model()
+    exec(source, {"model": model, "Model": Model, "weakref": weakref})
+    with pytest.raises(ValueError, match="the copy still reaches the original's"):
+        freeze(model)
+
+
+def test_a_method_that_no_call_runs_may_read_the_original():
+    model = Model()
+    model.__class__ = type("Sub", (Model,), {"report": through_a_global(model)})
+    assert_frozen_is(model)
+
+
+def test_a_view_stays_a_view_of_its_parameter():
+    model = Model().double()
+    model.view = model.gain.detach()
+    frozen = freeze(model)
+    frozen.view.fill_(5)
+    assert frozen.gain == 5 and model.gain == 2
 
 
 def test_what_training_left_behind():
@@ -155,6 +189,7 @@ WRITES = {
     "listed": lambda m, w: setattr(dict(m.named_parameters())[f"lstm.{NAME}"], "data", w),
     "listed copy": lambda m, w: dict(m.lstm.named_parameters())[NAME].data.copy_(w),
     "kept": lambda m, w: m.kept[0].data.copy_(w),
+    "kept view": lambda m, w: m.kept[0].copy_(w.detach().T),
     "flat": lambda m, w: m.lstm._flat_weights[1].data.copy_(w),
     "flat item": assign_item,
 }
@@ -165,7 +200,8 @@ class WeightDrop(torch.nn.Module):
         super().__init__()
         self.lstm, self.write = torch.nn.LSTM(3, 4), write
         self.raw = torch.nn.Parameter(self.lstm.weight_hh_l0.detach().clone())
-        self.kept = [self.lstm.weight_hh_l0] if write == "kept" else []
+        weight = self.lstm.weight_hh_l0
+        self.kept = [{"kept": weight, "kept view": weight.data.T}.get(write)]
 
     def forward(self, x):
         WRITES[self.write](self, dropout(self.raw, 0.5, self.training))
@@ -281,8 +317,18 @@ def test_an_exported_program_refuses_a_gradient_and_loads_its_weights():
 @pytest.mark.parametrize("make", [torch.nn.GRU, nn.GRU])
 def test_a_float_layer_refuses_int8_weights(make):
     state = pickle.loads(pickle.dumps(freeze(make(3, 4), torch.int8).state_dict()))
-    with pytest.raises(RuntimeError, match=f"size mismatch for {NAME}"):
+    with pytest.raises(RuntimeError, match=f"size mismatch for {NAME}|a float dtype, got int8"):
         make(3, 4).load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("make", [nn.GRU, nn.LSTMCell, lambda *sizes: nn.SVDF(*sizes, 2)])
+def test_our_float_layers_refuse_int8_weights_in_their_own_shape(make):
+    layer = make(3, 4)
+    name, weight = next(layer.named_parameters())
+    state = {name: torch.full_like(weight, 127, dtype=torch.int8)}  # as 0.2.0 saved them
+    with pytest.raises(RuntimeError, match=f"{name} must have a float dtype, got int8"):
+        layer.load_state_dict(state, strict=False)
+    assert weight.abs().max() < 127
 
 
 @pytest.mark.parametrize("make", [nn.GRU, nn.LSTM, nn.RNN, lambda *sizes: nn.SVDF(*sizes, 4)])

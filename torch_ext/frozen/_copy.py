@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_ext._holders import change_in, changed, global_members, held_by
+from torch_ext._globals import global_members
+from torch_ext._holders import change_in, changed, held_by, memory_of
 
 
 def independent_copy(model: Module) -> Module:
@@ -20,28 +21,36 @@ def independent_copy(model: Module) -> Module:
     """
     copier = _Copier(model)
     result = copier.run(model)
-    if shared := [each for each in held_by(result)[0] if id(each) in copier.members]:
+    originals = copier.members | _weak_references(model).keys()
+    if shared := [each for each in held_by(result, through_code=True)[0] if id(each) in originals]:
         raise ValueError(
             f"model must be copied whole, but the copy still reaches the original's "
-            f"{type(shared[0]).__name__} through an attribute or hook that deepcopy shares"
+            f"{type(shared[0]).__name__}, through a global variable or something that deepcopy "
+            "shares: make the model's code read it from an attribute of self"
         )
     return result
+
+
+def _weak_references(model: Module) -> dict[int, Module]:
+    return {id(each): module for module in model.modules() for each in weakref.getweakrefs(module)}
 
 
 class _Copier:
     def __init__(self, model: Module) -> None:
         members = itertools.chain(model.modules(), model.parameters(), model.buffers())
-        self.members = {id(each) for each in members}
         self._found, holders = held_by(model)  # kept, so that no id is used again
-        self._leading = set(pending := list(self.members))  # ids of all that leads to a member
+        owners = [each for each in model.parameters() if each.is_floating_point()]
+        dtypes = {memory_of(each): each.dtype for each in owners}
+        views = [
+            x for x in self._found if type(x) is Tensor and dtypes.get(memory_of(x)) == x.dtype
+        ]
+        self.members = {id(each) for each in (*members, *views)}
+        self._referents = _weak_references(model)
+        # The ids of all that leads to a member.
+        self._leading = set(pending := [*self.members, *self._referents])
         for each in pending:
             pending += (new := set(holders.get(each, ())) - self._leading)
             self._leading |= new
-        self._referents = {
-            id(reference): module
-            for module in model.modules()
-            for reference in weakref.getweakrefs(module)
-        }
         self._memo: dict[int, Any] = {}
         for each in self._found:
             if id(each) in self._referents:
@@ -50,6 +59,22 @@ class _Copier:
                 self._memo[id(each)] = None
             elif issubclass(type(each), Tensor) and not each.is_leaf:
                 self._memo[id(each)] = each.detach().clone()
+        self._copy_views(views, owners)
+
+    def _copy_views(self, views: list[Tensor], owners: list[torch.nn.Parameter]) -> None:
+        """Keeps them views of their parameters, which deepcopy, `cpu` and `float` would not."""
+        wholes = {}
+        for memory, view in {memory_of(view): view for view in views}.items():
+            whole = view.new_empty(0).set_(view.untyped_storage())
+            wholes[memory] = whole.to("cpu", torch.float32, copy=True)
+
+        def moved(x: Tensor) -> Tensor:
+            return wholes[memory_of(x)].as_strided(x.shape, x.stride(), x.storage_offset())
+
+        self._memo |= {id(view): moved(view) for view in views}
+        for owner in owners:
+            if memory_of(owner) in wholes:
+                copy.deepcopy(owner, self._memo).data = moved(owner)
 
     def run(self, model: Module) -> Module:
         memo, done = self._memo, 0
@@ -64,7 +89,7 @@ class _Copier:
     def _own(self, value: Any) -> Any:
         """The copy's version of something that deepcopy shared."""
         kind = type(value)
-        if id(value) in self._referents:
+        if id(value) in self._referents and kind in (weakref.ref, *weakref.ProxyTypes):
             refer = weakref.proxy if kind in weakref.ProxyTypes else weakref.ref
             return refer(self._copied(self._referents[id(value)]))
         if kind is MethodType and id(value.__func__) in self._leading:

@@ -10,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from torch_ext import _compat
 from torch_ext._convert import change_classes, plan_conversion
-from torch_ext._holders import held_by
+from torch_ext._holders import held_by, memory_of
 from torch_ext.frozen._base import FrozenLayer, settings_of
 from torch_ext.frozen._copy import independent_copy
 from torch_ext.frozen._layer import RECURRENT, can_be_frozen, frozen_class
@@ -55,9 +55,9 @@ def freeze(
         layers = _chosen(result, dtype, linear)
         _report(left, dtype in layers.values(), dtype)
         originals = [_freeze_layer(*each) for each in layers.items()]
-        held = set(map(id, held_by(result)[0]))
+        held = set(map(memory_of, held_by(result)[0]))
         for layer, own in zip(layers, originals, strict=True):
-            tied = {name: (w, w.clone()) for name, w in own.items() if id(w) in held}
+            tied = {name: (w, w.clone()) for name, w in own.items() if memory_of(w) in held}
             vars(layer)["_tied"] = tied
     return result
 

@@ -40,6 +40,17 @@ class Layer(torch.nn.Module):
             if name not in state and not hasattr(self, name):
                 setattr(self, name, default)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """0.2.0 saved a frozen layer's int8 matrices in the shapes of the float ones."""
+        keys, errors = [prefix + name for name in _compat.own_parameters(self)], rest[-1]
+        if codes := [key for key in keys if getattr(state.get(key), "dtype", None) == torch.int8]:
+            errors.append(
+                f"{codes[0]} must have a float dtype, got int8: load it into a copy from "
+                "freeze(model, torch.int8)"
+            )
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
+
     def __prepare_scriptable__(self) -> "Layer":
         if type(self).forward.__module__.startswith(f"{__package__}."):  # not a subclass's own
             raise RuntimeError(NO_TORCHSCRIPT)
