@@ -42,7 +42,7 @@ def _is_users(function: Any) -> bool:
 
 
 def _read(function: Any, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
-    known, found = function.__globals__, {}
+    known, found = function.__globals__, dict[str, Any]()
     for code in _with_inner(function):
         # Attributes are among these names too, but most code has none and need not be read.
         if names := {name for name in code.co_names if name in known and is_wanted(known[name])}:
