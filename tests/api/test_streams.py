@@ -134,7 +134,9 @@ def test_follows_hooks_that_come_and_go():
     ("change", "message"),
     [
         (lambda output, state: (output - output.mean(0), state), "other results than in one call"),
-        (lambda output, state: (output[-1:], state), "must give 3 steps, got 1"),
+        (lambda output, state: (output[-1:], state), "must give 16 steps, got 1"),
+        (lambda output, state: (output, 0.99 * state), "other results than in one call"),
+        (lambda output, state: (output + (len(output) > 4), state), "other results than in one"),
         (lambda output, state: output, r"must return \(output, state\)"),
     ],
 )

@@ -16,9 +16,9 @@ from torch_ext.frozen import _native
 from torch_ext.frozen._stream import FLOATS, NOT_PLAIN, Stream
 
 _OWN = ("torch.", "torch_ext.")
-_TRIAL_STEPS = 3
-# Of the largest output. It is far above float32's rounding, which can tip an int8 layer's.
-_TRIAL_TOLERANCE = 0.01
+_TRIAL_STEPS = 16
+# Of the largest output. Both are far above float32's rounding, which can tip a narrow layer's.
+_TRIAL_TOLERANCE, _NARROW_TRIAL_TOLERANCE = 1e-4, 0.01
 
 
 class StackStream(Stream):
@@ -120,7 +120,9 @@ class StackStream(Stream):
                 steps.append(output)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise ValueError(f"{refusal}: {error}") from error
-        if (torch.cat(steps) - whole).abs().max() > _TRIAL_TOLERANCE * whole.abs().max():
+        is_narrow = self._layer.frozen_dtype != torch.float32
+        tolerance = _NARROW_TRIAL_TOLERANCE if is_narrow else _TRIAL_TOLERANCE
+        if (torch.cat(steps) - whole).abs().max() > tolerance * whole.abs().max():
             raise ValueError(f"{refusal}: frame by frame it gives other results than in one call")
         self._tried = own
 
