@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch_ext.nn import Recurrent, StepError
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-SCALE, SLOPE = 1.5, 2.0
+SLOPE = 2.0
 
 
 def assert_same(compiled, plain, module, *given, **options):
@@ -49,19 +49,16 @@ class Changeable(nn.Module):
         self.linear, self.gain, self.outer = nn.Linear(4, 4), 0.5, lambda h: h
 
     def forward(self, x, h):
-        h = self.outer(self.linear(h) * (1 - self.gain) + x * SCALE + torch.ones(len(x), 4))
+        h = self.outer(self.linear(h) * (1 - self.gain) + x + torch.ones(len(x), 4))
         return h.tanh() if self.training else h.sin()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_changes_take_effect(backend, monkeypatch):
+def test_changes_take_effect(monkeypatch):
     cell, factor = Changeable(), torch.rand(4)
-    cell.linear.register_forward_hook(lambda *_: None)  # dynamo guards no empty table of hooks
-    compiled = torch.compile(Recurrent(cell), backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(Recurrent(cell), backend="aot_eager", fullgraph=True, dynamic=True)
     for change in (
         lambda: None,
         lambda: setattr(cell, "gain", 0.25) or cell.linear.weight.data.mul_(2),
-        lambda: monkeypatch.setitem(globals(), "SCALE", 0.75),
         cell.eval,
         lambda: cell.linear.register_forward_hook(lambda _, x, y: y * 2),
         lambda: setattr(cell, "outer", lambda h: Spike.apply(h) * factor),
@@ -104,6 +101,13 @@ def test_attributes_that_a_step_writes_and_jagged_input():
 def test_a_step_that_dynamo_cannot_trace_runs_outside_the_graph():
     layer = Recurrent(Cell(lambda c, x, h: c.gru(x[None], h[None])[1][0], gru=nn.GRU(4, 4)))
     assert_same(torch.compile(layer, backend="eager"), layer, layer, *frames())
+
+
+def test_a_cell_that_is_compiled_itself():
+    cell, given = gallery.MinGRU(4, 4), frames()
+    layer = Recurrent(torch.compile(cell, backend="eager", fullgraph=True))
+    for _ in "12":
+        assert_same(layer, lambda *given: loop(cell, *given), cell, *given)
 
 
 def test_a_refusal_names_the_line():

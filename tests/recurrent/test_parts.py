@@ -97,6 +97,12 @@ def test_a_changed_option_takes_effect():
         torch.testing.assert_close(Recurrent(cell)(x, h)[1], cell(x[0], h))
 
 
+def test_a_recurrent_layer_within_a_step_is_refused():
+    cell = Cell(lambda c, x, h: c.inner(x[None], h)[1], inner=Recurrent(nn.GRUCell(5, 6)))
+    with pytest.raises(StepError, match="another Recurrent layer"):
+        Recurrent(cell)(torch.randn(3, 2, 5), torch.randn(2, 6))
+
+
 def test_lengths_within_a_step_are_refused():
     def step(cell, x, h):
         return cell.layer(x[None], h[None], lengths=(x[:, 0] > 0).long())[1][0]

@@ -28,7 +28,11 @@ _BATCH = 7_368_787  # a prime, so that each multiple of it in the subgraph is th
 
 
 def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool) -> running.Ran:
+    if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
+        return running.run(cell, leaves, reverse)
     signature = leaves.graph_signature(cell)
+    for module in cell.modules():
+        _compat.count_hooks(module)
     refusal, writes = _examine(cell, *signature)
     if refusal:
         raise StepError(refusal)

@@ -117,8 +117,7 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         raise RuntimeError(
-            "this Recurrent layer was exported without its gradients: export it with grad mode on "
-            "and strict=False, and see the reason that it gives"
+            "this Recurrent layer was exported without its gradients: export it with grad mode on"
         )
 
 
@@ -128,10 +127,8 @@ _record = _compat.bare_apply(_Recorded)
 def _autograd_kernel(keys: Any, *args: Any) -> Sequence[Tensor]:
     tensors = (call := Call(*args)).tensors()
     if is_differentiated(*tensors):
-        is_forward_only = not any(node.backward for node in describe(call.program).graph.nodes)
-        if not is_forward_only or torch.compiler.is_compiling():
-            return list(_Recorded.apply(call, *tensors))
-        return list(_ForwardOnly.apply(call, *tensors))
+        function = _Recorded if _gradient_places(call.program) else _ForwardOnly
+        return list(function.apply(call, *tensors))
     return _compat.call_below_autograd(PUBLIC, keys, *args)
 
 

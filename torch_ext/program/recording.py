@@ -18,7 +18,7 @@ from torch_ext.program.gradients import ONCE_FOR_ALL_STEPS, check_linear, record
 from torch_ext.program.hidden import HiddenStatics
 from torch_ext.program.refusals import READS_VALUE, Refusal
 from torch_ext.program.results import Results, read_results
-from torch_ext.program.script import RUN, Call, Script, Static, traits
+from torch_ext.program.script import RUN, Call, Script, Static, traits, uncompiled
 from torch_ext.program.tape import Tape, map_tensors, tensors_in
 
 Leaf = tuple[tuple[int, ...], torch.dtype, bool]  # a sequence's shape, dtype and requires_grad
@@ -51,7 +51,7 @@ class Recording(StepMode):
         self.tape = Tape(batch, signature.autocast, signature.every_gradient)
         self.hidden = HiddenStatics(signature.device) if is_traced else None
         self.signature, self.batch_sizes = signature, BatchSizes(batch)
-        self.has_custom_gradient = self._has_aliases = False
+        self.has_custom_gradient = self._has_aliases = self._is_compiled = False
         self.read: dict[int, Tensor] = {}  # the statics that any call took, by their ids
         self.sizes: set[int] = set()
         self.lines_in_torch: set[refusals.Source] = set()  # those that compute statics
@@ -69,6 +69,7 @@ class Recording(StepMode):
         }
         with ExitStack() as stack:
             for context in (
+                uncompiled,
                 _compat.outside_tracing,
                 _compat.outside_function_modes if is_traced else nullcontext,
                 lambda: torch.inference_mode(False),
@@ -123,6 +124,7 @@ class Recording(StepMode):
             dict(list(enumerate(statics))[self._forward_statics :]),
             self._has_aliases,
             writes,
+            self._is_compiled,
         )
 
     # These two keep the caller's hooks, such as checkpointing's, from seeing a recording.
@@ -153,6 +155,7 @@ class Recording(StepMode):
             self.read.update({id(each): each for each in self.hidden.foreign((args, kwargs))})
             with tape.paused():
                 args, kwargs = map_tensors(self.hidden.double, (args, kwargs))
+        self._is_compiled = self._is_compiled or refusals.is_within_compiled()
         given = list(tensors_in((args, kwargs)))
         statics = [each for each in given if tape.index_of(each) is None]
         if any(torch.nn.parameter.is_lazy(each) for each in statics):

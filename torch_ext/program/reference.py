@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat
-from torch_ext.program import graph
+from torch_ext.program import graph, operations
 from torch_ext.program.call import Call
 from torch_ext.program.graph import Loops, Node, Use
 from torch_ext.program.loop import over_time
@@ -19,7 +19,7 @@ from torch_ext.reference.recurrence import Loop, python_loop
 _WORD = (1 << 32) - 1
 
 _MAPS: dict[str, Callable[..., Tensor]] = {
-    "copy": lambda a: a,
+    **dict.fromkeys(("copy", *graph.SINKS), lambda a: a),
     "to_float32": lambda a: a.float(),
     "to_bfloat16": lambda a: a.bfloat16(),
     "to_float16": lambda a: a.half(),
@@ -117,11 +117,15 @@ def evaluate(
             parts = [values[use.node] for use in node.operands]
             rows = like.shape[0] if node.scope == graph.ROW else 1
             value = torch.cat([part.expand(rows, -1) for part in parts], 1)
+        elif _is_flat_map(node):  # the commonest, which would otherwise swell an ONNX file
+            parts = [_run_of(values[use.node], use, node.width) for use in node.operands]
+            value = _map(op)(*parts)
+            value = value if value.shape[1] == node.width else value.expand(-1, node.width)
         else:
             value = _combine(
                 node, *(_read(values[use.node], use, node.loops) for use in node.operands)
             )
-        values[node] = value.to(like.dtype)
+        values[node] = value if value.dtype == like.dtype else value.to(like.dtype)
 
 
 def _numbers(node: Node, like: Tensor) -> Tensor:
@@ -131,6 +135,24 @@ def _numbers(node: Node, like: Tensor) -> Tensor:
     with _compat.outside_tracing():
         numbers = torch.tensor([node.numbers], dtype=like.dtype, device=like.device)
     return torch.ops.aten.lift_fresh_copy(numbers)
+
+
+def _map(op: str) -> Callable[..., Tensor]:
+    return _MAPS.get(op) or getattr(torch, op)
+
+
+def _is_flat_map(node: Node) -> bool:
+    is_map = node.op in _MAPS or node.op in operations.MAPS
+    return (
+        is_map
+        and node.loops[:2] == (1, 1)
+        and all(use.strides[2] in (0, 1) for use in node.operands)
+    )
+
+
+def _run_of(value: Tensor, use: Use, width: int) -> Tensor:
+    value, count = value.detach() if use.detached else value, width if use.strides[2] else 1
+    return value if count == use.node.width else value[:, use.offset : use.offset + count]
 
 
 def _read(value: Tensor, use: Use, loops: Loops) -> Tensor:
@@ -178,10 +200,8 @@ def _combine(node: Node, *operands: Tensor) -> Tensor:
         result = a.new_zeros(terms.shape[0], depth, inner).scatter_add(
             1, index[:, :, 0], terms[:, :, 0]
         )
-    elif op in graph.SINKS:
-        result = a
     else:
-        result = (_MAPS.get(op) or getattr(torch, op))(*operands).expand(-1, *node.loops)
+        result = _map(op)(*operands).expand(-1, *node.loops)
     return result.flatten(1)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_DYNAMO = _TORCH + "_dynamo"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 MIXES = (
@@ -73,6 +74,16 @@ def running_source() -> Source | None:
     while frame is not None and frame.f_code not in BOUNDARIES:
         frame = frame.f_back
     return fallback if frame is not None else None
+
+
+def is_within_compiled() -> bool:
+    """Whether the running part of the cell was wrapped by torch.compile."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in BOUNDARIES:
+        if frame.f_code.co_filename.startswith(_DYNAMO):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def definition_of(cell: torch.nn.Module) -> Source:

@@ -5,11 +5,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torch_ext import _compat
+from torch_ext._in_step import in_step
 from torch_ext._ops.common import NO_TORCHSCRIPT
 from torch_ext.program import op, tracing, trees
 from torch_ext.program.leaves import Leaves
 from torch_ext.program.recording import Signature
-from torch_ext.program.refusals import StepError
+from torch_ext.program.refusals import Refusal, StepError
 
 # The outputs' form, their leaves and the final states.
 Ran = tuple[trees.Form, list[Tensor], list[Tensor]]
@@ -17,6 +18,8 @@ Ran = tuple[trees.Form, list[Tensor], list[Tensor]]
 
 @_compat.never_compiled
 def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool, may_train_later: bool = True) -> Ran:
+    if in_step():
+        raise Refusal("calls another Recurrent layer", "Write a loop over that layer's cell")
     if is_compiling() or _compat.is_recorded():
         if torch.jit.is_tracing():
             raise RuntimeError(NO_TORCHSCRIPT)

@@ -6,6 +6,7 @@ itself computes its statics, with their gradients. Whatever changes a step there
 """
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,12 @@ def traits(static: Tensor) -> tuple[Any, ...]:
     return static.shape, static.stride(), static.dtype, static.requires_grad
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within it, what torch.compile wraps runs as written. Nothing is, until dynamo is imported."""
+    is_possible = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
+
+
 @dataclass
 class Script:
     forms: tuple[trees.Form, trees.Form]
@@ -50,6 +57,7 @@ class Script:
     backward_statics: dict[int, Tensor]  # those that only a custom backward reads
     has_aliases: bool  # whether an autograd.Function returns its argument, as a new view
     writes: list[Attribute]
+    is_compiled: bool  # whether torch.compile wraps a part of the cell
 
     def __post_init__(self) -> None:
         self.token_ids = set(map(id, self.tokens))
@@ -62,7 +70,11 @@ class Script:
         except AttributeError:
             return None
         try:
-            statics = _Replay(self).run(cell)
+            if self.is_compiled:
+                with uncompiled():
+                    statics = _Replay(self).run(cell)
+            else:
+                statics = _Replay(self).run(cell)
         finally:
             for each, value in zip(self.writes, before if self.writes else (), strict=True):
                 each.write(cell, value)
