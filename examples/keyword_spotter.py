@@ -151,7 +151,7 @@ def augment(features: Tensor) -> Tensor:
     return features[torch.arange(0, len(features) - 0.5, stride).long()] + torch.randn(())
 
 
-def train(model: Spotter, recordings: list[Recording], epochs: int) -> None:
+def train(model: torch.nn.Module, recordings: list[Recording], epochs: int) -> None:
     steps = math.ceil(len(recordings) / BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=epochs * steps)
@@ -171,7 +171,7 @@ def train(model: Spotter, recordings: list[Recording], epochs: int) -> None:
 
 
 @torch.no_grad()
-def accuracy(model: Spotter, recordings: list[Recording]) -> float:
+def accuracy(model: torch.nn.Module, recordings: list[Recording]) -> float:
     right = sum(int(model([each.features]).argmax()) == each.label for each in recordings)
     return right / len(recordings)
 

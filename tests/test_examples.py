@@ -119,6 +119,13 @@ def test_keyword_spotter_learns_and_streams(spotter, tones, capsys):
     assert float(re.search(r"largest difference: (\S+)", printed)[1]) < 1e-5
 
 
+def test_the_slstm_learns_and_equals_its_loop(load, tones, capsys):
+    load("slstm_digits").main([str(tones), "--epochs", "12"])
+    printed = capsys.readouterr().out
+    assert "test accuracy: 100.0%" in printed
+    assert float(printed.split("gradients: ")[1]) < 1e-4
+
+
 def test_keyword_spotter_names_what_it_cannot_read(spotter, tones, capsys):
     (tones / "train" / "lo" / "broken.wav").write_text("not audio")
     for folder, cause in ((tones, "broken.wav"), (tones / "train", "train/<label>/*.wav")):
