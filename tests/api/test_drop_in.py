@@ -210,6 +210,15 @@ def test_weight_drop_as_recipes_write_it(name):
     assert_close(pair[0](x), pair[1](x))
 
 
+@pytest.mark.parametrize("named", [{}, {"lengths": [2, 1]}])
+def test_a_property_of_the_class_comes_before_the_parameter(named):
+    layer, x = torch_ext.nn.GRU(3, 4), torch.randn(2, 2, 3)
+    doubled = 2 * layer.weight_hh_l0
+    want = torch.func.functional_call(layer, {"weight_hh_l0": doubled}, x, named)
+    layer.__class__ = type("Sharded", (type(layer),), {"weight_hh_l0": property(lambda _: doubled)})
+    assert_close(layer(x, **named), want)
+
+
 def test_the_nonlinearity_of_an_rnn():
     theirs, x = torch.nn.RNN(3, 4, 2, "relu", False).double(), random(4, 2, 3)
     assert_close(torch_ext.convert(theirs)(x), theirs(x))

@@ -81,6 +81,8 @@ class Layer(torch.nn.Module):
         """`_prepared`, from what is kept until an attribute is set. Weights are never kept."""
         own, parameters = self.__dict__, _compat.own_parameters(self)
         if (kept := own.get(_KEPT)) is None:
+            if any(hasattr(type(self), name) for name in parameters):  # a property hides it
+                return self._prepared()
             getters = [itemgetter(*names) for names in self._layer_names]
             kept = PreparedCall(self._op, self._options()), getters
             # A list could change in place, and so could what a subclass's property gives.
@@ -94,6 +96,7 @@ class Layer(torch.nn.Module):
         return kept[0], [*map(self._weights, self._layer_names)]
 
     def _weights(self, names: Sequence[Any]) -> list[Any]:
-        # Module.__getattr__ is slow beside one step, but parametrized weights need it.
-        own, hiding = _compat.own_parameters(self), self.__dict__
+        # Module.__getattr__ is slow beside one step, but a subclass may give a weight its own way.
+        is_ours = type(self).__module__.startswith("torch_ext.")
+        own, hiding = _compat.own_parameters(self) if is_ours else {}, self.__dict__
         return [own[n] if n in own and n not in hiding else n and getattr(self, n) for n in names]
