@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ _Strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _Action = _private("torch._C._dynamo.eval_frame:_FrameAction")
 without_subclasses = _private("torch._C:DisableTorchFunctionSubclass")
 uncompiled = _private("torch:_disable_dynamo")
+has_storage = _private("torch._C:_has_storage")
 is_alias = _private("torch._C:_is_alias_of")
 leaves = _private("torch.utils._pytree:tree_leaves")
 _GLOBAL_HOOKS = [
@@ -74,6 +75,7 @@ init_flat_weights = _private("torch.nn:RNNBase._init_flat_weights")
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 LAZY_KEYS = ("Conjugate", "Negative", "ZeroTensor")
 _weights_have_changed = _private("torch.nn:RNNBase._weights_have_changed")
+_TORCHS_LAYERS = {torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM}
 CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 
 
@@ -85,30 +87,39 @@ def only_grad_and_vmap() -> bool:
     return all(each.key().name in ("Grad", "Vmap") for each in _transforms())
 
 
-def is_recorded() -> bool:
+def is_traced() -> bool:
     """Whether the ops that run now go into a graph, or run on fake tensors for one."""
     count = _count_modes()
     return is_tracing() or count > 0 and any(_mode_at(i).is_infra_mode() for i in range(count))
 
 
-def shorten_recurrent_forwards(shorten: bool) -> None:
+def _quick_weights_have_changed(layer: Any) -> bool:
+    """Another class may give a weight by a property, and another table by `__getitem__`."""
+    hiding = layer.__dict__
+    own = hiding["_parameters"]
+    if type(layer) not in _TORCHS_LAYERS or type(own) is not dict:
+        return _weights_have_changed(layer)
+    for ref, name in zip(hiding["_flat_weight_refs"], hiding["_flat_weights_names"]):  # noqa: B905
+        if ref is None or name in hiding or own.get(name, own) is not ref():
+            return _weights_have_changed(layer)
+    return False
+
+
+def shorten_recurrent_forwards(shorten: bool, ops: Iterable[Any]) -> None:
     """Half of the time in torch.nn's recurrent `forward` goes on attributes that only a
-    `__getattr__` finds: the weights, to see that none was replaced, and the op."""
-
-    def have_changed(layer: Any) -> bool:
-        own, hiding = layer._parameters, layer.__dict__
-        for ref, name in zip(layer._flat_weight_refs, layer._flat_weights_names):  # noqa: B905
-            if ref is None or name in hiding or own.get(name, own) is not ref():
-                return _weights_have_changed(layer)
-        return False
-
-    check: Any = have_changed if shorten else _weights_have_changed
-    torch.nn.RNNBase._weights_have_changed = check  # type: ignore[method-assign]
-    for stem in ("rnn_tanh", "rnn_relu", "gru", "lstm"):
-        for name in (stem, f"{stem}_cell"):
-            vars(torch._VF).pop(name, None)
-            if shorten:
-                setattr(torch._VF, name, getattr(torch._VF, name))
+    `__getattr__` finds: the weights, to see that none was replaced, and the op. Whatever other
+    code has put in those places stays."""
+    base: Any = torch.nn.RNNBase
+    checks = _weights_have_changed, _quick_weights_have_changed
+    if vars(base).get("_weights_have_changed") in checks:
+        base._weights_have_changed = checks[shorten]
+    bound = vars(torch._VF)
+    for name in {op.overloadpacket.__name__ for op in ops}:
+        function = getattr(torch._C._VariableFunctions, name)
+        if shorten:
+            bound.setdefault(name, function)
+        elif bound.get(name) is function:
+            del bound[name]
 
 
 def in_python_dispatcher() -> bool:
@@ -204,6 +215,9 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+parameters_and_buffers = operator.itemgetter("_parameters", "_buffers")  # of a module's `vars`
+
+
 def saved_buffers(module: torch.nn.Module) -> dict[str, Any]:
     unsaved = module._non_persistent_buffers_set
     return {name: each for name, each in module._buffers.items() if name not in unsaved}
@@ -264,10 +278,6 @@ class StoresItself(torch.nn.Module):
         unexpected += [key for key in unknown if key in state]
 
 
-def has_storage(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor)
-
-
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -292,10 +302,7 @@ def hooked_weights(module: torch.nn.Module) -> dict[str, Tensor]:
 
 def hooks_besides_weights(module: torch.nn.Module) -> list[Any]:
     """Those that a call runs, the global ones too, except what `hooked_weights` stands for."""
-    shared = torch.nn.modules.module
-    tables = (shared._global_forward_pre_hooks, shared._global_forward_hooks)
-    tables += (module._forward_pre_hooks, module._forward_hooks)  # type: ignore[assignment]
-    known = (BasePruningMethod, WeightNorm, SpectralNorm)
+    tables, known = forward_hook_tables(module), (BasePruningMethod, WeightNorm, SpectralNorm)
     return [hook for table in tables for hook in table.values() if not isinstance(hook, known)]
 
 

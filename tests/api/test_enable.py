@@ -1,6 +1,7 @@
 """torch.nn's own layers under torch_ext.enable(), against the same layers without it."""
 
 import contextlib
+import copy
 import io
 import itertools
 import os
@@ -15,6 +16,8 @@ import torch
 from layers import floats, loss_of, random, with_gradients
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
+from torch.nn.utils.parametrize import register_parametrization
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -117,15 +120,77 @@ def test_without_gradients(kind, mode, calls):
         agrees(lambda: [layer(x.clone()), layer(x[..., 0, :])], calls)
 
 
-@pytest.mark.parametrize("table", ["_parameters", "__dict__"])
-def test_a_weight_that_is_replaced_behind_the_layers_back(table, calls):
+def behind_a_property(layer, name):
+    """As sharding does: the parameter stays in its table, and the class gives another tensor."""
+    doubled = property(lambda self: 2 * self._parameters[name])
+    layer.__class__ = type("Sharded", (type(layer),), {name: doubled})
+
+
+def behind_a_table(layer, name):
+    class Fetching(dict):
+        def __getitem__(self, key):
+            return 2 * super().__getitem__(key)
+
+    layer._parameters = Fetching(layer._parameters)
+
+
+def drop_weight(layer, name):
+    layer.raw = layer._parameters.pop(name)
+    dropout = torch.nn.Dropout()
+    layer.register_forward_pre_hook(lambda own, _: setattr(own, name, dropout(own.raw)))
+
+
+def call_functionally(layer, name):
+    weights, x = {name: 2 * getattr(layer, name)}, random(5, 2, 4)
+    return torch.func.functional_call(layer, weights, x)
+
+
+WEIGHT_CHANGES = {
+    "table": lambda layer, name: layer._parameters.update({name: random(12, 4)}),
+    "hidden": lambda layer, name: vars(layer).update({name: random(12, 4)}),
+    "replaced": lambda layer, name: setattr(layer, name, torch.nn.Parameter(random(12, 4))),
+    "tied": lambda layer, name: setattr(layer, name, layer.weight_ih_l0),
+    "cast": lambda layer, name: layer.half().double(),
+    "assigned": lambda layer, name: layer.load_state_dict({name: random(12, 4)}, False, True),
+    "parametrized": lambda layer, name: register_parametrization(layer, name, torch.nn.Tanh()),
+    "pruned": lambda layer, name: prune.l1_unstructured(layer, name, 0.5),
+    "dropped": drop_weight,
+    "functional": call_functionally,
+    "property": behind_a_property,
+    "fetched": behind_a_table,
+}
+
+
+@pytest.mark.parametrize("change", WEIGHT_CHANGES)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_weight_that_changes_between_calls(change, copied, calls):
     def run():
-        layer, x = make("GRU")
+        layer, x = torch.nn.GRU(4, 4).double(), random(5, 2, 4)
         layer(x)
-        getattr(layer, table)["weight_hh_l0"] = random(12, 4)
-        return layer(x)
+        layer = copy.deepcopy(layer) if copied else layer
+        result = WEIGHT_CHANGES[change](layer, "weight_hh_l0")
+        return floats(result) if change == "functional" else [], layer(x), layer(x)
 
     agrees(run, calls)
+
+
+def test_disable_leaves_torch_as_it_was():
+    before = dict(vars(torch.nn.RNNBase)), dict(vars(torch._VF))
+    enable()
+    disable()
+    assert (vars(torch.nn.RNNBase), vars(torch._VF)) == before
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_other_codes_patches_of_torch_stay(patched_first, monkeypatch):
+    disable() if patched_first else enable()
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(torch._VF), "gru", print)
+        patch.setattr(torch.nn.RNNBase, "_weights_have_changed", print)
+        for switch in (enable, disable):
+            switch()
+            assert torch._VF.gru is torch.nn.RNNBase._weights_have_changed is print
+    enable()  # so that the next disable() takes out what monkeypatch has put back
 
 
 class Caller(torch.nn.Module):

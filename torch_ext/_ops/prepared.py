@@ -8,7 +8,12 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from torch_ext._compat import any_autocast_enabled, in_forward_mode, transforms_active
+from torch_ext._compat import (
+    any_autocast_enabled,
+    any_function_mode,
+    in_forward_mode,
+    transforms_active,
+)
 from torch_ext._in_step import in_step
 from torch_ext._ops.autograd import is_differentiated
 from torch_ext._ops.common import reword
@@ -21,7 +26,7 @@ Varying = Callable[[int, Tensor], Mapping[str, Any]]
 
 def route(input: Tensor, weights: Sequence[Any] = (), states: Sequence[Any] = ()) -> int:
     """Whether a compiler, torch.func or a step's recording must see the call, or autograd."""
-    if is_compiling() or transforms_active() or in_step():
+    if is_compiling() or transforms_active() or (any_function_mode() and in_step()):
         return TRACED
     if (is_grad_enabled() or in_forward_mode()) and is_differentiated(input, *weights, *states):
         return RECORDED
@@ -46,8 +51,7 @@ class PreparedCall:
     ) -> Sequence[Tensor]:
         """Takes each layer's weights. Gives the output, the final states and any further
         sequences, or for one step the states alone."""
-        op, args = self.op, (input, layers[0], states, *self.rest)
-        way = route(input, layers[0], states)
+        op, way = self.op, route(input, layers[0], states)
         try:
             if self.number and way == EAGER and not (varying or has_torch_function_unary(input)):
                 results = op.run_stack(self.number, input, *states)
@@ -55,6 +59,7 @@ class PreparedCall:
                     return results
             if varying or len(layers) > 1:
                 return self._run_each(input, layers, states, varying, dropout)
+            args = input, layers[0], states, *self.rest
             if way == TRACED:
                 return op.trace(*args)
             if input.is_cuda or any_autocast_enabled():

@@ -30,7 +30,7 @@ def cover(devices: frozenset[str]) -> None:
     if _library is not None:
         _compat.unregister(_library)
     _library, _covered = torch.library.Library("aten", "IMPL"), devices
-    _compat.shorten_recurrent_forwards(bool(devices))
+    _compat.shorten_recurrent_forwards(bool(devices), OVERRIDES)
     for aten in OVERRIDES:
         # torch maps a step with a few batched products, and we would loop over the slices.
         shared = [_BEFORE_BACKENDS] + [BEFORE_TRANSFORMS] * ("_cell" not in aten.name())
@@ -48,7 +48,7 @@ def _kernel(aten: Any, key: str, devices: frozenset[str]) -> Callable[..., Any]:
     @_compat.never_compiled
     def kernel(keys: Any, *args: Any) -> Any:
         if (
-            not (_compat.is_recorded() or _compat.in_forward_mode())
+            not (_compat.is_traced() or _compat.in_forward_mode())
             and (not any_device or (on_cpu and args[0].is_cpu) or (on_cuda and args[0].is_cuda))
             and (
                 _compat.only_grad_and_vmap()

@@ -129,17 +129,6 @@ class FrozenLayer(_compat.StoresItself):
                 elif not torch.equal(tied.to(values), values):
                     raise RuntimeError(f"a tensor that is tied to {name} changed, but {REFUSAL}")
 
-    def _is_as_prepared(self) -> bool:
-        """Whether `_stack` has the weights that a call must use."""
-        own, empty, buffers = self.__dict__, _compat.own_parameters(self), _compat.own_buffers(self)
-        for name, key, memory in own["_in_stack"]:
-            is_written = name in own or name not in empty or empty[name].numel()
-            if is_written or buffers.get(key) is not memory:
-                return False
-        if own["_tied"]:
-            self._check_unwritten()
-        return True
-
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_frozen", ()):
             return super().__getattr__(name)

@@ -44,8 +44,18 @@ class FrozenSequenceLayer(Frozen):
     """One that runs a sequence op. Its methods here serve a stack of cells."""
 
     def _kept(self: Any) -> Any:
-        stack = self._stack
-        return (stack, stack.layers) if self._is_as_prepared() else self._prepared()
+        """The stack, unless a weight was replaced: `_prepared` takes the new one or refuses it."""
+        own = self.__dict__
+        empty, buffers = _compat.parameters_and_buffers(own)
+        try:
+            for name, key, memory in own["_in_stack"]:
+                if name in own or empty[name].numel() or buffers[key] is not memory:
+                    return self._prepared()
+        except KeyError:
+            return self._prepared()
+        if own["_tied"]:
+            self._check_unwritten()
+        return own["_stack"], own["_stack"].layers
 
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
@@ -117,15 +127,8 @@ class FrozenLSTMCell(FrozenCell, nn.LSTMCell):  # type: ignore[misc]
     _unfrozen, _op = nn.LSTMCell, _native.OPS["lstm"]
 
 
-_KINDS = (
-    FrozenRNN,
-    FrozenGRU,
-    FrozenLSTM,
-    FrozenSVDF,
-    FrozenRNNCell,
-    FrozenGRUCell,
-    FrozenLSTMCell,
-)
+_KINDS = [kind for kind in FrozenSequenceLayer.__subclasses__() if kind is not FrozenCell]
+_KINDS += FrozenCell.__subclasses__()
 # The layers that `freeze` packs in its `dtype`, with their subclasses.
 RECURRENT = (*(kind._unfrozen for kind in _KINDS), nn.Recurrent)
 # By the class that each stands for. _linear.py and _recurrent.py add theirs.

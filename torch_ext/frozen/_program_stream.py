@@ -89,7 +89,7 @@ class ProgramStream(Stream):
     def _run(self, leaves: list[Tensor], form: trees.Form, lengths: Tensor | None) -> list[Tensor]:
         if torch.compiler.is_dynamo_compiling():
             return _compat.uncompiled(ProgramStream._run)(self, leaves, form, lengths)
-        if not all(map(_compat.is_readable, leaves)) or _compat.is_recorded():
+        if not all(map(_compat.is_readable, leaves)) or _compat.is_traced():
             raise RuntimeError(NOT_PLAIN)
         program, kinds = self._program, tuple([(x.shape[2:], x.dtype, False) for x in leaves])
         if not (

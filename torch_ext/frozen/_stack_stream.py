@@ -64,7 +64,7 @@ class StackStream(Stream):
         steps = "T" if chunk.is_nested or not chunk.dim() else chunk.shape[0]
         check_argument(chunk, "chunk", (steps, *self._frame_shape), "time, batch_size, input_size")
         counts = None if lengths is None else lengths_tensor(lengths, chunk)
-        if any(self._extras) and _compat.is_readable(chunk) and not _compat.is_recorded():
+        if any(self._extras) and _compat.is_readable(chunk) and not _compat.is_traced():
             self._try_extras()
             return self._run_through_layer(chunk, counts)
         outputs = _native.chunk(self._number, resolved(chunk), self._memory, counts)

@@ -89,7 +89,7 @@ class RecurrentStack(RecipeAttributes, DeclaredLayer):
         return 2 if self.bidirectional else 1
 
     def _options(self) -> dict[str, Any]:
-        options = self._cell.options_of(self, 2 if self.bidirectional else 1)
+        options = self._cell.options_of(self, self._directions())
         if self.bidirectional or self.reverse:
             options["direction"] = BIDIRECTIONAL if self.bidirectional else BACKWARD
         if self.batch_first:

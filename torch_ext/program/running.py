@@ -20,7 +20,7 @@ Ran = tuple[trees.Form, list[Tensor], list[Tensor]]
 def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool, may_train_later: bool = True) -> Ran:
     if in_step():
         raise Refusal("calls another Recurrent layer", "Write a loop over that layer's cell")
-    if is_compiling() or _compat.is_recorded():
+    if is_compiling() or _compat.is_traced():
         if torch.jit.is_tracing():
             raise RuntimeError(NO_TORCHSCRIPT)
         signature = leaves.graph_signature(cell)
