@@ -54,6 +54,7 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
         return arguments.results(program.step, program.signature, results)
 
     def _program(self, arguments: Arguments) -> PackedProgram:
+        leaves: list[Any]
         for name, leaves in (
             ("inputs", arguments.inputs),
             ("state", arguments.states),

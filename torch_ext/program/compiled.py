@@ -174,7 +174,8 @@ def _fixed(operand: Any, node: fx.Node) -> Any:
 class _TracedCell(torch.nn.Module):
     def __init__(self, body: fx.GraphModule) -> None:
         super().__init__()
-        graph, copies = fx.Graph(), {}
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         given = graph.placeholder("given")
         for node in body.graph.nodes:
             if node.target is _finish:
@@ -187,7 +188,8 @@ class _TracedCell(torch.nn.Module):
         for node in operands:
             if not node.users:  # such as T and B, which must stay symbolic
                 graph.erase_node(node)
-        self.now, by_batch, step = threading.local(), {}, fx.GraphModule(body, graph)
+        self.now, step = threading.local(), fx.GraphModule(body, graph)
+        by_batch: dict[int, fx.GraphModule] = {}
         self.at_batch = lambda n: by_batch.get(n) or by_batch.setdefault(n, _at_batch(step, n))
 
     def forward(self, inputs: list[Tensor], states: list[Tensor]) -> Any:

@@ -55,7 +55,7 @@ class Leaves:
             tuple([(tuple([operator.index(n) for n in shape]), *rest) for shape, *rest in own])
             for own in (signature.inputs, signature.states)
         )
-        return Signature(*signature[:2], inputs, states, *signature[4:])  # type: ignore[call-arg]
+        return Signature(*signature[:2], inputs, states, *signature[4:])  # type: ignore[arg-type]
 
     def call(self, step: Step, statics: list[Tensor], reverse: bool) -> Call:
         dtype, results = step.dtype, step.results
