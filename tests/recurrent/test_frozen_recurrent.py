@@ -152,6 +152,17 @@ def test_a_change_takes_effect(change, monkeypatch):
     assert_near(frozen(x, h), want)
 
 
+def test_a_container_that_replaced_an_equal_one_is_followed():
+    layer, x, h = problem()
+    frozen = freeze(layer)
+    for cell in (layer.cell, frozen.cell):
+        frozen(x, h)
+        cell.options = copy.copy(cell.options)
+        frozen(x, h)
+        cell.options.shift = 0.5
+    assert_near(frozen(x, h), loop(layer.cell.eval(), x, h))
+
+
 def test_an_edit_of_a_weight_is_refused():
     layer, x, h = problem()
     frozen = freeze(layer)

@@ -42,13 +42,22 @@ class Watch:
                     seen.add(id(part))
                     found.append(part)
         self._items, self._versions = self._read(), list(map(version_of, self._buffers))
+        # An equal number will do, but not an equal container, whose later changes we would miss.
+        watched = {*map(id, self._holders), *(id(tensor) for tensor, _ in self._tensors)}
+        self._places = [place for place, item in enumerate(self._items) if id(item) in watched]
         self._assignments = FrozenLayer._assignments[0]
         self._assigned = gc.get_referents(*self._attributes)
 
     def holds(self) -> bool:
-        items = self._read() if self._names else gc.get_referents(*self._holders)
-        if len(items) != len(self._items) or not all(map(is_, items, self._items)):
+        before = self._items
+        try:
+            if (items := self._read()) != before:
+                return False
+        except (KeyError, RuntimeError, ValueError):  # a name is gone, or an array was replaced
             return False
+        for place in self._places:
+            if items[place] is not before[place]:
+                return False
         if (count := FrozenLayer._assignments[0]) != self._assignments:
             items = gc.get_referents(*self._attributes)
             if len(items) != len(self._assigned) or not all(map(is_, items, self._assigned)):
@@ -60,10 +69,9 @@ class Watch:
         return list(map(version_of, self._buffers)) == self._versions
 
     def _read(self) -> list[Any]:
-        try:
-            return gc.get_referents(*self._holders) + list(map(getitem, self._tables, self._names))
-        except KeyError:
-            return []
+        items = gc.get_referents(*self._holders)
+        items += map(getitem, self._tables, self._names)
+        return items
 
     def _add(self, value: Any) -> Iterator[Any]:
         """Gives what it leads to."""

@@ -52,7 +52,11 @@ ProgramDivision divide_program(const program::Plan& plan, const Schedule& schedu
   const Work outside = work_of(plan, {program::kBefore, program::kAfter}, operand);
   const double outside_cycles = outside.products / 2 + outside.others * kOtherCycles;
   const double row_cycles = loop.products / 2 + loop.others * kOtherCycles + outside_cycles;
-  const int threads = threads_for(row_cycles * (schedule.live_rows() + 2), kCyclesWorthAThread);
+  // Even one frame gains from a team, if that lets the matrices stay in the cores' own caches.
+  const double matrix_bytes = (loop.products + outside.products) * kVectorBytes;
+  const double misses = matrix_bytes > kCacheBytes ? matrix_bytes / 20 : 0;
+  const int threads =
+      threads_for(row_cycles * (schedule.live_rows() + 2) + misses, kCyclesWorthAThread);
   const int64_t most_slices =
       greater(1, lesser(schedule.sequences(), 1 + kMostSums / (1 + plan.width_of(Area::kSums))));
   const double sequences = double(schedule.live_rows()) / greater(1, schedule.steps());

@@ -191,15 +191,28 @@ struct Fold {
     const int64_t whole = depth / kLanes<T>;
     const At<T, false> rest{whole * kLanes<T>, int(depth % kLanes<T>)};
     each_outer(bound, block, inner, [&](T* result, const T* a, const T* b) TE_LAMBDA {
-      for (int64_t i = 0; i < inner; ++i, a += a_at.strides[2], b += b_at.strides[2]) {
+      const auto lanes_of = [&](int64_t i) TE_LAMBDA {
+        const T *own_a = a + i * a_at.strides[2], *own_b = b + i * b_at.strides[2];
         const auto term_at = [&](auto at) TE_LAMBDA {
-          return term(at, a, a_at.strides[1], b, b_at.strides[1]);
+          return term(at, own_a, a_at.strides[1], own_b, b_at.strides[1]);
         };
-        V sum = of_terms(whole,
+        V sum = splat<V>(kNeutral);
+        if (whole) {
+          sum = of_terms(whole,
                          [&](int64_t v) TE_LAMBDA { return term_at(At<T, true>{v * kLanes<T>}); });
+        }
         if (rest.count) sum = first_lanes<T>(rest.count) ? combine(sum, term_at(rest)) : sum;
-        result[i] = fold_lanes<T>(sum, [](V x, V y) TE_LAMBDA { return combine(x, y); })[0];
+        return sum;
+      };
+      const auto fold = [](V x, V y) TE_LAMBDA { return combine(x, y); };
+      int64_t i = 0;
+      // Many short sums, as over a filter's taps, share their shuffles.
+      for (; i + kLanes<T> <= inner; i += kLanes<T>) {
+        V square[kLanes<T>];
+        for (int lane = 0; lane < kLanes<T>; ++lane) square[lane] = lanes_of(i + lane);
+        store(result + i, fold_each<T>(square, fold));
       }
+      for (; i < inner; ++i) result[i] = fold_lanes<T>(lanes_of(i), fold)[0];
     });
   }
 
@@ -230,6 +243,11 @@ template <class T>
 void run_take(const Bound<T>& bound, const Block& block) {
   const int64_t depth = bound.instruction->loops.depth, inner = bound.instruction->loops.inner;
   const int64_t* strides = bound.instruction->operands[0].strides;
+  if (inner == 1) {  // as when a frame joins each channel's buffer
+    return each_outer(bound, block, 1,
+                      [=, step = strides[1]](T* result, const T* a, const T* index)
+                          TE_LAMBDA { *result = a[program::safe_index(*index, depth) * step]; });
+  }
   each_outer(bound, block, inner, [&](T* result, const T* a, const T* index) {
     const T* chosen = a + program::safe_index(*index, depth) * strides[1];
     each_vector<T>({0, inner}, [&](auto at) { at.store(result, fetch(at, chosen, strides[2])); });
