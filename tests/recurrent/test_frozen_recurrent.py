@@ -6,6 +6,7 @@ import pickle
 import weakref
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from steps import Cell, gallery, loop, tree_leaves, tree_map
@@ -52,11 +53,12 @@ class Step(torch.nn.Module):
         self.raw = torch.nn.Parameter(torch.randn(size, size) / size)
         self.register_buffer("saved", torch.rand(size))
         self.loose, self.scale, self.options = torch.ones(size), 1.0, SimpleNamespace(shift=0.0)
+        self.array = numpy.ones(1)
         self.drop = torch.nn.Dropout(0.5)
 
     def forward(self, x, h):
         new = self.norm(self.inner(x)) * self.scale + h @ self.raw.tanh() + self.saved + self.loose
-        return self.drop(torch.tanh(new * GAIN + self.options.shift))
+        return self.drop(torch.tanh(new * GAIN * float(self.array[0]) + self.options.shift))
 
 
 def problem(**options):
@@ -130,6 +132,7 @@ CHANGES = {
     "nested": lambda cell, _: setattr(cell.options, "shift", 0.5),
     "part": lambda cell, _: setattr(cell.norm, "eps", 2.0),
     "tensor": lambda cell, _: cell.loose.data.mul_(-1),
+    "array": lambda cell, _: cell.array.fill(0.2),
     "child": lambda cell, _: cell.add_module("drop", torch.nn.ReLU()),
     "hook": lambda cell, _: cell.inner.register_forward_hook(lambda _, __, y: -y),
     "global": lambda _, patch: patch.setitem(globals(), "GAIN", 0.3),

@@ -7,6 +7,7 @@ from operator import getitem, is_
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -25,7 +26,7 @@ class Watch:
     """A stream asks at every frame, so it looks only where a change could come from.
 
     A frozen module counts each assignment to it, and its weights change only through their buffers.
-    All else is compared with what it was: containers by their items, and tensors by their values.
+    All else is compared with what it was: containers by their items, and arrays by their values.
     """
 
     def __init__(self, layer: Module) -> None:
@@ -33,6 +34,7 @@ class Watch:
         self._attributes: list[dict[str, Any]] = []  # of the frozen modules
         self._buffers: list[Tensor] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._tables: list[Any] = []  # with the names of global variables and class attributes
         self._names: list[str] = []
         found, seen = [layer], {id(layer)}
@@ -43,7 +45,7 @@ class Watch:
                     found.append(part)
         self._items, self._versions = self._read(), list(map(version_of, self._buffers))
         # An equal number will do, but not an equal container, whose later changes we would miss.
-        watched = {*map(id, self._holders), *(id(tensor) for tensor, _ in self._tensors)}
+        watched = {*map(id, self._holders), *(id(x) for x, _ in (*self._tensors, *self._arrays))}
         self._places = [place for place, item in enumerate(self._items) if id(item) in watched]
         self._assignments = FrozenLayer._assignments[0]
         self._assigned = gc.get_referents(*self._attributes)
@@ -66,6 +68,9 @@ class Watch:
         for tensor, values in self._tensors:
             if tensor.dtype != values.dtype or not _has_values(tensor, values):
                 return False
+        for array, memory in self._arrays:
+            if array.tobytes() != memory:
+                return False
         return list(map(version_of, self._buffers)) == self._versions
 
     def _read(self) -> list[Any]:
@@ -81,6 +86,8 @@ class Watch:
         elif issubclass(kind, Tensor):
             if not value.is_meta and value.layout == torch.strided and not value.is_nested:
                 self._tensors.append((value, value.detach().clone()))
+        elif issubclass(kind, numpy.ndarray):
+            self._arrays.append((value, value.tobytes()))
         elif kind is FunctionType:
             if _is_user_s(value):
                 yield from self._add_names(value.__globals__, value.__code__.co_names)

@@ -63,5 +63,7 @@ def _frame_by_frame(features: Tensor, state: Tensor, taps: Tensor) -> tuple[Tens
 
 
 def _outputs(call: Call, filtered: Tensor, bias: Tensor | None) -> Tensor:
-    sums = filtered.unflatten(1, (filtered.shape[1] // call.rank, call.rank)).sum(2).permute(2, 0, 1)
+    sums = (
+        filtered.unflatten(1, (filtered.shape[1] // call.rank, call.rank)).sum(2).permute(2, 0, 1)
+    )
     return decode(call.activation, 0, "identity")[0](sums if bias is None else sums + bias)
