@@ -54,13 +54,12 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
         return arguments.results(program.step, program.signature, results)
 
     def _program(self, arguments: Arguments) -> PackedProgram:
-        leaves: list[Any]
         for name, leaves in (
             ("inputs", arguments.inputs),
             ("state", arguments.states),
             ("reset_state", arguments.restarts),
         ):
-            leaves[:] = [x if x is None else _native.accepted_leaf(x, name) for x in leaves]
+            leaves[:] = [x if x is None else _native.accepted_leaf(x, name) for x in leaves]  # type: ignore[misc]
         signature = arguments.signature(self.cell)._replace(grad_enabled=False, autocast=False)
         program = self._programs.get(signature)
         if program is None or not program.watch.holds():
