@@ -142,7 +142,7 @@ class SvdfStack(Module):
 
 
 class Dtln(Module):
-    """The first stage of Westhausen and Meyer's DTLN: a mask for a frame's magnitudes."""
+    """The first stage of Nils L. Westhausen's DTLN: a mask for a frame's magnitudes."""
 
     features = 257
 
