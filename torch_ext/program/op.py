@@ -124,7 +124,10 @@ class _ForwardOnly(torch.autograd.Function):
 _record = _compat.bare_apply(_Recorded)
 
 
-def _autograd_kernel(keys: Any, *args: Any) -> Sequence[Tensor]:
+def _autograd_kernel(keys: Any, program: str, *args: Any) -> Sequence[Tensor]:
+    # AOTInductor passes None for a list that holds no tensor.
+    inputs, states, constants, statics = (each or [] for each in args[:4])
+    args = program, inputs, states, constants, statics, args[4] or [None] * len(states), *args[5:]
     tensors = (call := Call(*args)).tensors()
     if is_differentiated(*tensors):
         function = _Recorded if _gradient_places(call.program) else _ForwardOnly
