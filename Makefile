@@ -55,6 +55,7 @@ gpu: build
 	$(PYTHON) -m torch_ext --check
 	$(PYTHON) -m pytest -q -m cuda
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_cells
 
 sanitize: sanitize-cpu sanitize-address sanitize-thread
 
@@ -103,15 +104,18 @@ test-arm: $(ARM)/root/ready
 	$(call arm_tests,$(ARM_WITHOUT_DOTS)) tests/kernels/test_frozen_kernels.py -k 'not teams' $(ARGS)
 
 # The CUDA kernels, compiled for the host, under a sanitizer.
+STEP_PROGRAM_TESTS := $(patsubst %,tests/recurrent/test_%.py,gallery programs random_cells)
+host_tests = LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
+  OMP_NUM_THREADS=1 TORCH_EXT_FUZZ=100 _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
+  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races $(MARKS)'
 sanitize-address: RUNTIME := libasan.so
 sanitize-thread: RUNTIME := libtsan.so
 sanitize-thread: MARKS := and not crowded
 sanitize-address sanitize-thread: sanitize-%: $(call needs,test)
 	$(MAKE) -s -C tests/cuda_host PYTHON=$(shell $(PYTHON) -c 'import sys; print(sys.executable)') SANITIZER=$*
-	LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 TSAN_OPTIONS=halt_on_error=1 \
-	OMP_NUM_THREADS=1 _TORCH_EXT_CPU_LIBRARY=build/cuda_host/$*/cuda_host.so \
-	  $(PYTHON) -m pytest -qxs -m 'kernels and not cuda and not races $(MARKS)' tests/kernels $(ARGS)
+	$(host_tests) tests/kernels $(STEP_PROGRAM_TESTS) $(ARGS)
+	TORCH_EXT_CUDA_DRIVER=stepwise $(host_tests) $(STEP_PROGRAM_TESTS) $(ARGS)
 
 $(VENV)/installed-base: pyproject.toml
 	python3 -m venv $(VENV)

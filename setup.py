@@ -112,7 +112,7 @@ class BuildLibraries(build_ext):
     def build_cuda(self, target: Path) -> None:
         # nvcc links too: it knows where its toolkit is, and its runtime is static.
         nvcc = [str(find_nvcc()), *architecture_flags()]
-        kernels = self.compile(nvcc + NVCC_FLAGS, sorted(CSRC.glob("cuda/*.cu")), "cuda")
+        kernels = self.compile(nvcc + NVCC_FLAGS, sorted(CSRC.glob("cuda/**/*.cu")), "cuda")
         link = [*nvcc, "-shared", *kernels, *self.ops("cuda"), f"-L{TORCH / 'lib'}"]
         subprocess.run([*link, "-ltorch_cpu", "-ltorch_cuda", "-o", target], check=True)
 

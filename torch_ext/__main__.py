@@ -18,7 +18,7 @@ parser.add_argument(
     "--cmake-prefix-path", action="store_true", help="print only CMAKE_PREFIX_PATH, for a C++ build"
 )
 parser.add_argument(
-    "--speed", action="store_true", help="with --check, also time them beside cuDNN"
+    "--speed", action="store_true", help="with --check, also time them beside cuDNN and the loop"
 )
 arguments = parser.parse_args()
 if arguments.speed and not arguments.check:

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import torch_ext
-from torch_ext import nn
+from torch_ext import _check_cell, nn
 
 DRIVERS = ("resident", "persistent", "stepwise")
+_RECURRENT_DRIVERS = DRIVERS[1:]
 _STEPS, _FEATURES, _LENGTHS = 4, 6, [3, 4, 1, 4, 2, 4, 1, 3, 2]
 # The second size takes the resident driver several blocks.
 _SIZES = {"resident": (20, 136), "persistent": (20,), "stepwise": (20,)}
@@ -65,6 +66,7 @@ _LONG_CELLS: dict[str, Callable[..., torch.nn.Module]] = {
     "LSTM": nn.LSTM,
     # A small epsilon would make the recurrence chaotic, and any rounding a failure.
     "LSTM, options": partial(_CELLS["LSTM, options"], layer_norm_eps=1.0),
+    "Recurrent": _check_cell.Fused,
 }
 
 
@@ -101,6 +103,9 @@ def _cases() -> Iterator[Case]:
     svdf = nn.SVDF(_FEATURES, 10, 3, rank=2, activation="tanh", batch_first=True)
     yield Case("SVDF", svdf, _every_form)
     yield Case("Masking and broadcasting", torch.nn.Identity(), _movement)
+    for driver in _RECURRENT_DRIVERS:
+        fused = _check_cell.Fused(_FEATURES, 20, batch_first=True, reverse=True)
+        yield Case(f"Recurrent, {driver}", fused, _every_form, driver)
     for name, make in _LONG_CELLS.items():
         for size, batch in _LONG_SIZES.items():
             layer, shape = make(_FEATURES, size), (_LONG_STEPS, batch, _FEATURES)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ext import nn
+from torch_ext import _check_cell, nn
 from torch_ext._self_check import PRECISIONS, settings
 
 _SHAPES = [(100, 32, 32), (200, 16, 256), (50, 64, 512)]  # steps, batch, features and units
@@ -28,6 +28,11 @@ def _races() -> Iterator[Race]:
         for shape in _SHAPES:
             ours, theirs = (getattr(home, cell)(shape[2], shape[2]) for home in (nn, torch.nn))
             yield Race(f"{cell} {shape}, cuDNN", ours, theirs, shape)
+    for shape in _SHAPES:
+        fused, looped = (
+            make(shape[2], shape[2]) for make in (_check_cell.Fused, _check_cell.Looped)
+        )
+        yield Race(f"Recurrent {shape}, loop", fused, looped, shape)
 
 
 def _seconds(layer: torch.nn.Module, x: Tensor) -> float:

@@ -1,23 +1,12 @@
 // Chooses the driver that runs a call's steps.
 #pragma once
 
-#include <cstdlib>
-#include <string_view>
-
+#include "cuda/driver_setting.h"
 #include "cuda/persistent.h"
 #include "cuda/resident/driver.h"
 #include "cuda/stepwise.h"
 
 namespace torch_ext::cuda {
-
-inline std::string_view driver_setting() {
-  const char* setting = std::getenv("TORCH_EXT_CUDA_DRIVER");
-  const std::string_view name = setting ? setting : "auto";
-  TE_CHECK(name == "auto" || name == "resident" || name == "persistent" || name == "stepwise",
-           "TORCH_EXT_CUDA_DRIVER must be auto, resident, persistent or stepwise, got '", name,
-           "'");
-  return name;
-}
 
 // Resident, unless the batch would take so many rounds that stepwise is faster. Where that cannot
 // run, persistent if the weights fit one block.

@@ -1,6 +1,7 @@
 // The instructions that C++ has no words for. tests/cuda_host has a model of each.
 #pragma once
 
+#include <assert.h>
 #include <cuda_runtime.h>
 
 #include "core/precision.h"
@@ -31,6 +32,13 @@ TE_DEVICE U* in_global_memory(U* address) {
   asm("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+// A failed `assert`, whose message need not be its condition.
+TE_DEVICE void fail_assertion(const char* message) {
+#ifdef __CUDA_ARCH__
+  __assert_fail(message, __FILE__, __LINE__, __func__);
+#endif
 }
 
 TE_DEVICE char* shared_bytes() {

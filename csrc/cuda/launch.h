@@ -56,10 +56,14 @@ inline int64_t shared_limit() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kReservedShared;
 }
 
+template <class Kernel>
+constexpr int kResidentBlocks = 1;
+
 // __grid_constant__ lets a kernel index its arguments without a private copy of them, and asking
 // for only one resident block stops the compiler from spilling registers to fit more.
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, 1) run(const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Kernel>)
+    run(const __grid_constant__ Kernel kernel) {
   kernel();
 }
 

@@ -5,6 +5,24 @@
 namespace torch_ext::program {
 namespace {
 
+bool jumps(Op op) {
+  return (Op::kSign <= op && op <= Op::kTrunc) || (Op::kToFloat32 <= op && op <= Op::kToFloat16) ||
+         (Op::kLess <= op && op <= Op::kNotEqual) || op == Op::kFmod || op == Op::kAtan2;
+}
+
+// Whether the way from some product to a result of forward leads through a jump.
+bool has_jumps(const Graph& graph) {
+  enum Way { kNone, kFromProduct, kThroughJump };
+  std::vector<Way> ways;
+  for (const Node& node : graph.nodes) {
+    Way way = node.op == Op::kProduct ? kFromProduct : kNone;
+    for (const Use& use : node.operands) way = std::max(way, ways[use.node]);
+    if (way == kThroughJump && (node.op == Op::kOutput || node.op == Op::kNext)) return true;
+    ways.push_back(way != kNone && jumps(node.op) ? kThroughJump : way);
+  }
+  return false;
+}
+
 RecordSize record_size(const Graph& graph) {
   const auto width = [&](const std::vector<int>& nodes) {
     int64_t sum = 0;
@@ -13,7 +31,8 @@ RecordSize record_size(const Graph& graph) {
   };
   const std::vector<int> few = recorded_nodes(graph, false), all = recorded_nodes(graph, true);
   const int64_t matrices = greater(few.size(), all.size());
-  return {RecordSize::kAlignment * (1 + matrices), width(few), greater(0, width(all) - width(few))};
+  return {RecordSize::kAlignment * (1 + matrices), width(few), greater(0, width(all) - width(few)),
+          has_jumps(graph)};
 }
 
 }  // namespace

@@ -10,6 +10,13 @@
 #include "core/precision.h"
 #include "program/plan.h"
 
+namespace torch_ext::backend {
+
+// Whether a product gives the same bits in the time loop and outside it.
+bool forms_sums_alike();
+
+}  // namespace torch_ext::backend
+
 namespace torch_ext::program {
 
 // What forward saves: a header that is the backend's own, then a matrix for each recorded node.
@@ -19,6 +26,7 @@ struct RecordSize {
   static constexpr int64_t kAlignment = 16, kSumsAtMost = 1 << 23;
 
   int64_t fixed, states, sums;
+  bool has_jumps;  // whether a sum's last bit can decide a sample, a spike or the like
 
   bool keeps_sums(int64_t rows) const { return sums == 0 || rows <= kSumsAtMost / sums; }
   int64_t elements(int64_t rows) const {
@@ -77,8 +85,14 @@ struct Call {
 
   const Graph& graph() const { return program->graph; }
   bool backward() const { return pass == Pass::kBackward; }
+  // Backward must take the way that forward took at every jump.
+  RecordSize record_size() const {
+    const RecordSize& size = program->record;
+    if (!size.has_jumps || backend::forms_sums_alike()) return size;
+    return {size.fixed, size.states + size.sums, 0, true};
+  }
   const Plan& plan(bool hoists) const {
-    const bool keeps_sums = pass != Pass::kInference && program->record.keeps_sums(batch.rows);
+    const bool keeps_sums = pass != Pass::kInference && record_size().keeps_sums(batch.rows);
     return program->plan({pass, keeps_sums, hoists});
   }
 };

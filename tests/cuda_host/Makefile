@@ -14,9 +14,9 @@ endif
 # A misaligned access is a fault on a device.
 KERNEL_FLAGS := $(SANITIZE) -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-strict-aliasing
 
-OPS := $(filter-out %/device_cuda.cpp,$(wildcard $(CSRC)/ops/*.cpp))
+OPS := $(filter-out %/device_cuda.cpp,$(wildcard $(CSRC)/ops/*.cpp $(CSRC)/program/*.cpp))
 OBJECTS := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard *.cpp)) $(BUILD)/ops.o
-OBJECTS += $(patsubst $(CSRC)/cuda/%.cu,$(BUILD)/$(SANITIZER)/%.o,$(wildcard $(CSRC)/cuda/*.cu))
+OBJECTS += $(patsubst $(CSRC)/cuda/%.cu,$(BUILD)/$(SANITIZER)/%.o,$(wildcard $(CSRC)/cuda/*.cu $(CSRC)/cuda/*/*.cu))
 
 $(BUILD)/$(SANITIZER)/cuda_host.so: $(OBJECTS)
 	$(CXX) -shared $(SANITIZE) $^ -L$(TORCH)/lib -ltorch_cpu -o $@

@@ -284,7 +284,7 @@ char* shared_bytes() { return cuda_host::seat->shared; }
 
 void deliver_later(void* to, uint4 value, int size) {
   cuda_host::Fiber& own = *cuda_host::self;
-  if (own.pending_copies == cuda_host::kMostCopies) return cuda_host::trip("too many copies");
+  if (own.pending_copies == cuda_host::kMostCopies) wait_for_copies(-1);  // they may arrive early
   own.copies[own.pending_copies++] = {to, value, size, own.batches};
 }
 

@@ -15,6 +15,18 @@ pytestmark = pytest.mark.backends
 TESTS = Path(__file__).parent.parent
 CAPABILITIES = {"portable": "default", "avx2": "avx2", "avx512": "avx512"}
 
+STEP_PROGRAMS = [
+    f"{TESTS}/recurrent/test_{each}"
+    for each in (
+        "gallery.py::test_float64_with_every_option",
+        "layer.py::test_each_form_equals_the_dense_one",
+        "layer.py::test_padding_is_never_read",
+        "layer.py::test_nothing_to_do",
+        "programs.py::test_fuzzed_programs_run_or_are_refused",
+        "random_cells.py",
+    )
+]
+
 
 def rerun(marks, kernels, subject="*", also=(), **environment):
     files = [*sorted(TESTS.glob(f"kernels/test_{subject}_kernels.py")), *also]
@@ -91,6 +103,9 @@ def test_cuda_kernels_on_the_host(driver, subject, cuda_host):
         "kernels and not cuda",
         "cuda_host",
         subject,
+        STEP_PROGRAMS,
+        TORCH_EXT_RANDOM_CELLS="12",
+        TORCH_EXT_FUZZ="40",
         _TORCH_EXT_CPU_LIBRARY=cuda_host,
         TORCH_EXT_CUDA_DRIVER=driver,
     )
@@ -98,4 +113,11 @@ def test_cuda_kernels_on_the_host(driver, subject, cuda_host):
 
 @pytest.mark.cuda
 def test_stepwise_driver_on_the_gpu():
-    rerun("kernels and cuda", library.INSTRUCTION_SET, "sequence", TORCH_EXT_CUDA_DRIVER="stepwise")
+    also = [TESTS / "recurrent"]
+    rerun(
+        "kernels and cuda",
+        library.INSTRUCTION_SET,
+        "sequence",
+        also,
+        TORCH_EXT_CUDA_DRIVER="stepwise",
+    )

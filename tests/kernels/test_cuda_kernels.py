@@ -167,6 +167,7 @@ def test_self_check(cuda_device, capsys, monkeypatch):
         monkeypatch.setattr(_self_check, "_LONG_SIZES", {20: 2})
         monkeypatch.setattr(_self_check, "_LONG_CELLS", {"GRU": _self_check.nn.GRU})
         monkeypatch.setattr(_self_check, "_REPEATS", 2)
+        monkeypatch.setattr(_self_check, "_RECURRENT_DRIVERS", ["persistent"])
         monkeypatch.setattr(_self_check, "_SIZES", dict.fromkeys(_self_check.DRIVERS, (20,)))
         monkeypatch.setattr(_self_check, "_CELLS", dict([*_self_check._CELLS.items()][-1:]))
     assert _self_check.report(cuda_device)
@@ -174,6 +175,7 @@ def test_self_check(cuda_device, capsys, monkeypatch):
     assert "not available" in text and "FAILED" not in text  # float64 is never resident
     monkeypatch.setattr(_self_check, "_CELLS", {})
     monkeypatch.setattr(_self_check, "_LONG_CELLS", {})
+    monkeypatch.setattr(_self_check, "_RECURRENT_DRIVERS", ())
     monkeypatch.setitem(_self_check.PRECISIONS, "float32", _self_check.Precision(torch.float32, 0))
     assert not _self_check.report(cuda_device)
     assert "checks FAILED" in capsys.readouterr().out
@@ -182,7 +184,7 @@ def test_self_check(cuda_device, capsys, monkeypatch):
 def test_speed_check(device, capsys, monkeypatch):
     monkeypatch.setattr(_speed_check, "_SHAPES", [(3, 2, 8)])
     _speed_check.report(device)
-    assert capsys.readouterr().out.count(" ms)") == 2 * 4  # cells and precisions
+    assert capsys.readouterr().out.count(" ms)") == 3 * 4  # cells and precisions
 
 
 def test_self_check_without_a_gpu_says_so(monkeypatch):

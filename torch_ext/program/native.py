@@ -18,8 +18,10 @@ class Description(NamedTuple):
     forward_phases: tuple[int, ...]  # by node; -1 for one that takes no work
     backward_phases: tuple[int, ...]
 
-    def record_size(self, rows: Any) -> Any:
-        fixed, states, sums, most = self.record
+    def record_size(self, rows: Any, on_cuda: bool) -> Any:
+        fixed, states, sums, most, has_jumps = self.record
+        if has_jumps and on_cuda:
+            return fixed + rows * (states + sums)
         return fixed + rows * states + torch.sym_min(rows * sums, most)
 
 

@@ -45,7 +45,7 @@ def fake_results(*args: Any) -> list[Tensor]:
 def _fake_forward(*args: Any) -> list[Tensor]:
     call = Call(*args)
     input = call.inputs[0]
-    size = describe(call.program).record_size(math.prod(input.shape[:-1]))
+    size = describe(call.program).record_size(math.prod(input.shape[:-1]), input.is_cuda)
     return [
         *fake_results(*args),
         input.new_empty(size, dtype=torch.promote_types(input.dtype, torch.float32)),
@@ -142,16 +142,14 @@ def _under_transform(*args: Any) -> Sequence[Tensor]:
     return reference.recurrent(*call)
 
 
-# The CUDA kernels, compiled for the host, come without these ops.
-if hasattr(torch.ops.torch_ext, "recurrent"):
-    PUBLIC = native_op("recurrent", fake_results, functools.partial(flops, False))
-    _PRIVATE = (
-        native_op("_recurrent_inference", fake_results, functools.partial(flops, False)),
-        native_op("_recurrent_forward", _fake_forward, functools.partial(flops, False)),
-        native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: flops(True, *args)),
-    )
-    _infer, _forward, _backward = map(runner, _PRIVATE)
-    RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
-    RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
-    for _op in _PRIVATE:
-        RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+PUBLIC = native_op("recurrent", fake_results, functools.partial(flops, False))
+_PRIVATE = (
+    native_op("_recurrent_inference", fake_results, functools.partial(flops, False)),
+    native_op("_recurrent_forward", _fake_forward, functools.partial(flops, False)),
+    native_op("_recurrent_backward", _fake_backward, lambda _, __, *args: flops(True, *args)),
+)
+_infer, _forward, _backward = map(runner, _PRIVATE)
+RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
+RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
+for _op in _PRIVATE:
+    RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")

@@ -124,6 +124,8 @@ class PreparedProgram {
 }  // namespace
 }  // namespace cpu
 
+bool backend::forms_sums_alike() { return true; }
+
 template <class T>
 void backend::run_program(const program::Call<T>& call) {
   using namespace cpu;

@@ -27,6 +27,7 @@ namespace torch_ext::cuda {
 std::uint16_t float16_bits(float x);
 float float16_value(std::uint16_t bits);
 inline void prefetch(const void*) {}
+inline void fail_assertion(const char* message) { cuda_host::trip(message); }
 char* shared_bytes();
 
 template <class U>

@@ -51,7 +51,7 @@ class ProgramCall {
 
   program::Call<T>& prepare() {
     call_.backward() ? prepare_backward() : prepare_forward();
-    call_.record = tensors_.saved<T>({call_.program->record.elements(call_.batch.rows)});
+    call_.record = tensors_.saved<T>({call_.record_size().elements(call_.batch.rows)});
     return call_;
   }
 
@@ -219,7 +219,8 @@ extern "C" TE_EXPORTED const char* torch_ext_describe_program(const char* text, 
     const RecordSize& record = program->record;
     std::ostringstream out;
     out.imbue(std::locale::classic());
-    out << record.fixed << " " << record.states << " " << record.sums << " " << record.kSumsAtMost;
+    out << record.fixed << " " << record.states << " " << record.sums << " " << record.kSumsAtMost
+        << " " << record.has_jumps;
     for (const Pass pass : {Pass::kInference, Pass::kBackward}) {
       const Plan& plan = program->plan({pass, pass == Pass::kBackward, true});
       std::vector<int> phases(program->graph.nodes.size(), -1);
