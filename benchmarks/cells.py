@@ -62,7 +62,7 @@ class Problem:
         training = {"torch_ext": self.train(self.layer)}
         inference = {"torch_ext": self.infer(self.layer)}
         if "loop" in peers:
-            training["loop"], inference["loop"] = self.train(loop), self.infer(loop)
+            training["loop"] = self.train(loop)
         if "compiled" in peers:
             torch.compiler.reset()
             step = torch.compile(self.cell, dynamic=False)
@@ -130,6 +130,8 @@ def main() -> None:
                 found[label] = costs(name, shape)
                 continue
             for work, jobs in Problem(name, shape).races(arguments.peers):
+                if len(jobs) == 1:
+                    continue
                 timings = clock.race(jobs)
                 for peer in list(jobs)[1:]:
                     pair = {key: timings[key] for key in ("torch_ext", peer)}
