@@ -76,6 +76,11 @@ BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 LAZY_KEYS = ("Conjugate", "Negative", "ZeroTensor")
 _weights_have_changed = _private("torch.nn:RNNBase._weights_have_changed")
 _TORCHS_LAYERS = {torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM}
+schema = operator.attrgetter("_schema")
+direct = operator.attrgetter("_op")  # the op without its Python wrapper, for eager calls only
+version = operator.attrgetter("_version")
+own_children = operator.attrgetter("_modules")
+forward_pre_hooks = operator.attrgetter("_forward_pre_hooks")
 CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
 
 
@@ -153,15 +158,6 @@ def call_without_autocast(op: Any, *args: Any) -> Any:
         return op(*args)
 
 
-def schema(op: Any) -> Any:
-    return op._schema
-
-
-def direct(op: Any) -> Callable[..., Any]:
-    """The op without its Python wrapper, for eager calls only."""
-    return op._op
-
-
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd.Function's `apply` without its Python part, whose only work is for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -223,14 +219,6 @@ def saved_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return {name: each for name, each in module._buffers.items() if name not in unsaved}
 
 
-def own_children(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    return module._forward_pre_hooks
-
-
 def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The module's pre-hooks and hooks, and then those for all modules."""
     return [module._forward_pre_hooks, module._forward_hooks, *_GLOBAL_HOOKS]
@@ -276,10 +264,6 @@ class StoresItself(torch.nn.Module):
             super()._load_from_state_dict(state, prefix, metadata, strict, missing, unknown, errors)
         self._load_weights(state, prefix, missing, errors)
         unexpected += [key for key in unknown if key in state]
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def state_dict_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
@@ -403,9 +387,6 @@ def gradient_metadata(node: Any) -> Any:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-version_of = operator.attrgetter("_version")  # `version`, without a Python frame
 
 
 def storage_id(tensor: Tensor) -> int:

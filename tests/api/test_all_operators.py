@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import torch_ext
-from torch_ext import _ops, nn, reference
+from torch_ext import nn, reference
+from torch_ext.cells.operator import BIDIRECTIONAL, FORWARD
 
 
 class Model(torch.nn.Module):
@@ -25,11 +26,11 @@ class Model(torch.nn.Module):
         offsets = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
         layout = (None, offsets, None, None, False)
         values = reference.svdf(x[mask], [*self.svdf.parameters()], [None], *layout, 2, None)[0]
-        options = (_ops.BIDIRECTIONAL, False, None, 0.0, 0.0, 0.0)
+        options = (BIDIRECTIONAL, False, None, 0.0, 0.0, 0.0)
         weights = [*self.lstm.parameters()]
         values = reference.lstm(values.relu(), weights, [None, None], *layout, *options)[0]
         initial = self.initial.expand(1, len(x), 7)
-        options = (_ops.FORWARD, False, True, True, None, 0.0)
+        options = (FORWARD, False, True, True, None, 0.0)
         values = reference.gru(values, [*self.gru.parameters()], [initial], *layout, *options)[0]
         return reference.mask_unpack(values, mask, offsets, None, None)
 

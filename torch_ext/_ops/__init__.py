@@ -3,9 +3,6 @@
 from torch_ext import reference
 from torch_ext._ops.sequence import SequenceOp
 from torch_ext.cells import OPERATORS
-from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD
 
 BY_NAME = {name: SequenceOp(each, getattr(reference, name)) for name, each in OPERATORS.items()}
 gru, lstm, svdf = BY_NAME["gru"], BY_NAME["lstm"], BY_NAME["svdf"]
-
-__all__ = ["BACKWARD", "BIDIRECTIONAL", "BY_NAME", "FORWARD", "SequenceOp", "gru", "lstm", "svdf"]

@@ -16,6 +16,7 @@ from torch_ext._ops.prepared import PreparedCall
 from torch_ext._switch.dtypes import autocast_dtypes
 from torch_ext._switch.speed import torch_is_faster
 from torch_ext.cells import CELLS
+from torch_ext.cells.operator import BIDIRECTIONAL
 
 _AUTOCAST_TYPES = {torch.float32, torch.bfloat16, torch.float16}
 _FLOATS = {*_AUTOCAST_TYPES, torch.float64}
@@ -28,7 +29,7 @@ class _Family:
 
     def __init__(self, name: str, cell: str, activation: str | None = None) -> None:
         self._cell, self._paired = CELLS[cell], len(CELLS[cell].states) == 2
-        options: list[dict[str, Any]] = [{}, {"direction": _ops.BIDIRECTIONAL}]
+        options: list[dict[str, Any]] = [{}, {"direction": BIDIRECTIONAL}]
         if activation:
             for directions, own in enumerate(options, 1):
                 own["activations"] = encode([activation], 1, directions)

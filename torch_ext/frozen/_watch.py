@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext import _compat
-from torch_ext._compat import version_of
+from torch_ext._compat import version
 from torch_ext._holders import parts_of
 from torch_ext.frozen._base import FrozenLayer
 
@@ -43,7 +43,7 @@ class Watch:
                 if id(part) not in seen:
                     seen.add(id(part))
                     found.append(part)
-        self._items, self._versions = self._read(), list(map(version_of, self._buffers))
+        self._items, self._versions = self._read(), list(map(version, self._buffers))
         # An equal number will do, but not an equal container, whose later changes we would miss.
         watched = {*map(id, self._holders), *(id(x) for x, _ in (*self._tensors, *self._arrays))}
         self._places = [place for place, item in enumerate(self._items) if id(item) in watched]
@@ -71,7 +71,7 @@ class Watch:
         for array, memory in self._arrays:
             if array.tobytes() != memory:
                 return False
-        return list(map(version_of, self._buffers)) == self._versions
+        return list(map(version, self._buffers)) == self._versions
 
     def _read(self) -> list[Any]:
         items = gc.get_referents(*self._holders)

@@ -10,12 +10,13 @@ from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_tensor, checked_flag
 from torch_ext.cells import GRU
+from torch_ext.cells.operator import BACKWARD, BIDIRECTIONAL, FORWARD
 
 _DIRECTIONS = {
-    "forward": _ops.FORWARD,
-    "backward": _ops.BACKWARD,
-    "reverse": _ops.BACKWARD,
-    "bidirectional": _ops.BIDIRECTIONAL,
+    "forward": FORWARD,
+    "backward": BACKWARD,
+    "reverse": BACKWARD,
+    "bidirectional": BIDIRECTIONAL,
 }
 
 

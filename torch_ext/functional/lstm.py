@@ -11,6 +11,7 @@ from torch_ext._activations import ActivationLike, encode, encode_limit
 from torch_ext._batch import Batch, Lengths
 from torch_ext._checks import check_storage, check_tensor, checked_flag, describe_state
 from torch_ext.cells import LSTM
+from torch_ext.cells.operator import BIDIRECTIONAL
 
 State = tuple[Tensor, Tensor]
 
@@ -233,7 +234,7 @@ def _run(
         LSTM.slots([direction.weights for direction in directions]),
         initial,
         **batch.layout,
-        direction=_ops.BIDIRECTIONAL if len(directions) == 2 else first.code,
+        direction=BIDIRECTIONAL if len(directions) == 2 else first.code,
         coupled=first.coupled,
         activations=triples,
         **limits,
