@@ -30,7 +30,7 @@ struct RecordSize {
 
   bool keeps_sums(int64_t rows) const { return sums == 0 || rows <= kSumsAtMost / sums; }
   int64_t elements(int64_t rows) const {
-    return fixed + rows * states + (keeps_sums(rows) ? rows * sums : kSumsAtMost);
+    return fixed + rows * states + (keeps_sums(rows) ? rows * sums : 0);
   }
 };
 

@@ -184,7 +184,7 @@ def test_a_long_call_saves_its_states_alone(device):
         lambda t: sizes.append(t.numel()) or t, lambda t: t
     ):
         got = Recurrent(cell)(x, h)
-    assert max(sizes) < 100 * 130 * 700
+    assert max(sizes) < 100 * 130 * 5
     sources = x, h, list(cell.parameters())
     assert_near(
         with_gradients(got, sources),

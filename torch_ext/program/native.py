@@ -22,7 +22,9 @@ class Description(NamedTuple):
         fixed, states, sums, most, has_jumps = self.record
         if has_jumps and on_cuda:
             return fixed + rows * (states + sums)
-        return fixed + rows * states + torch.sym_min(rows * sums, most)
+        # Without a branch, which would make a compiled graph depend on the rows.
+        keeps_sums = torch.sym_min(1, most // torch.sym_max(1, rows * sums))
+        return fixed + rows * (states + sums * keeps_sums)
 
 
 @functools.lru_cache(maxsize=64)
