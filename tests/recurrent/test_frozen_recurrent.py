@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 from types import SimpleNamespace
@@ -247,8 +248,6 @@ def test_refusals():
         frozen(x.double(), h)
     with pytest.raises(TypeError, match="needs `state`"):
         frozen.stream(3)
-    with pytest.raises(RuntimeError, match="export the layer before freezing"):
-        torch.export.export(frozen, (x, h))
     stream = frozen.stream(3, h)
     stream(x[0])
     frozen.register_forward_hook(lambda *_: None)
@@ -263,6 +262,22 @@ def test_a_compiled_caller_gets_the_same(fresh_compiler):
     assert_equal(torch.compile(lambda x: frozen(x + 0, h), backend="eager")(x), want)
     step = torch.compile(lambda frame: stream(frame + 0), backend="eager")
     assert_equal(torch.stack([step(frame) for frame in x]), want[0])
+
+
+def test_export_with_any_length():
+    layer, x, h = problem()
+    layer.cell.rest = torch.nn.GRUCell(8, 8)
+    layer.cell.register_forward_hook(lambda cell, _, new: cell.rest(new))
+    frozen, longer = freeze(layer, torch.int8), torch.randn(9, 3, 6)
+    program = torch.export.export(frozen, (x, h), dynamic_shapes=({0: torch.export.Dim("T")}, None))
+    torch.export.save(program, file := io.BytesIO())
+    module = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_equal(module(longer, h), frozen(longer, h))
+    with pytest.raises(RuntimeError, match="no gradient"):
+        module(longer.clone().requires_grad_(), h)[0].sum().backward()
+    module.load_state_dict({key: -value for key, value in module.state_dict().items()})
+    with pytest.raises(RuntimeError, match="export that again"):
+        module(longer, h)
 
 
 def test_a_stream_frees_its_memory():

@@ -203,6 +203,8 @@ def linear(*args: Any) -> Tensor:
 
 
 def run_program(*args: Any) -> Sequence[Tensor]:
+    if torch.compiler.is_exporting():
+        return _program(*args)
     with _compat.below_autograd():
         return runner(_program)(*args)
 

@@ -13,6 +13,7 @@ from torch_ext import _compat, nn
 from torch_ext._batch import Lengths
 from torch_ext.frozen import _native
 from torch_ext.frozen._base import Weight
+from torch_ext.frozen._exporting import exported_program
 from torch_ext.frozen._layer import FROZEN, Frozen
 from torch_ext.frozen._program import PackedProgram, thawed
 from torch_ext.frozen._program_stream import ProgramStream
@@ -21,6 +22,7 @@ from torch_ext.program.arguments import Arguments
 from torch_ext.program.recording import Signature
 
 _KEPT_PROGRAMS = 8
+_PLAIN: dict[str, Any] = {"grad_enabled": False, "autocast": False}
 
 
 class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
@@ -36,16 +38,11 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
         reset: Any = None,
         reset_state: Any = None,
     ) -> tuple[Any, Any]:
-        if torch.compiler.is_exporting():
-            raise RuntimeError(
-                "a frozen Recurrent cannot be exported, since it packs its step when it is first "
-                "called: export the layer before freezing"
-            )
         return self._run(inputs, state, lengths, reset, reset_state)
 
     @_compat.never_compiled
     def _run(self, *given: Any) -> tuple[Any, Any]:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             return _compat.uncompiled(FrozenRecurrent._run)(self, *given)
         arguments = Arguments(*given, self.batch_first)  # type: ignore[call-arg]
         program = self._program(arguments)
@@ -60,7 +57,9 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
             ("reset_state", arguments.restarts),
         ):
             leaves[:] = [x if x is None else _native.accepted_leaf(x, name) for x in leaves]  # type: ignore[misc]
-        signature = arguments.signature(self.cell)._replace(grad_enabled=False, autocast=False)
+        if torch.compiler.is_exporting():
+            return exported_program(self, arguments.graph_signature(self.cell)._replace(**_PLAIN))
+        signature = arguments.signature(self.cell)._replace(**_PLAIN)
         program = self._programs.get(signature)
         if program is None or not program.watch.holds():
             if len(self._programs) >= _KEPT_PROGRAMS:
