@@ -35,18 +35,24 @@ Tensors take_matrices(program::Call<float>& call, int64_t dtype, const Tensors& 
   return kept;
 }
 
-Tensors run_frozen_program(int64_t dtype, const Tensors& matrices, const std::string& text,
-                           const Tensors& inputs, const Tensors& states, const Tensors& constants,
-                           const Tensors& statics, const OptionalTensors& restarts,
-                           const OptionalTensor& seed, const OptionalTensor& lengths,
-                           const OptionalTensor& offsets, const OptionalTensor& batch_sizes,
-                           const OptionalTensor& reset, bool batch_first, bool reverse) {
-  return with_program_call({text, inputs, states, constants, statics, restarts, seed, lengths,
-                            offsets, batch_sizes, reset, batch_first, reverse, 0, 0},
-                           [&](program::Call<float>& call) {
-                             const Tensors kept = take_matrices(call, dtype, matrices);
-                             backend::run_program(call);
-                           });
+// AOTInductor's C++ runtime passes None for an empty list.
+using MaybeTensors = std::optional<Tensors>;
+
+Tensors run_frozen_program(int64_t dtype, const MaybeTensors& matrices, const std::string& text,
+                           const Tensors& inputs, const Tensors& states,
+                           const MaybeTensors& constants, const MaybeTensors& statics,
+                           const OptionalTensors& restarts, const OptionalTensor& seed,
+                           const OptionalTensor& lengths, const OptionalTensor& offsets,
+                           const OptionalTensor& batch_sizes, const OptionalTensor& reset,
+                           bool batch_first, bool reverse) {
+  const Tensors none;
+  return with_program_call(
+      {text, inputs, states, constants.value_or(none), statics.value_or(none), restarts, seed,
+       lengths, offsets, batch_sizes, reset, batch_first, reverse, 0, 0},
+      [&](program::Call<float>& call) {
+        const Tensors kept = take_matrices(call, dtype, matrices.value_or(none));
+        backend::run_program(call);
+      });
 }
 
 class ProgramStream {
@@ -169,8 +175,8 @@ OptionalTensor run_program_step(int64_t number, const Tensor& frame) {
 // Saved programs hold the first op's name and its arguments' order.
 const bool kFrozenProgramsDeclared =
     register_op("_recurrent_frozen",
-                "(int dtype, Tensor[] matrices, str program, Tensor[] inputs, Tensor[] states, "
-                "Tensor[] constants, Tensor[] statics, Tensor?[] restarts, Tensor? seed=None, "
+                "(int dtype, Tensor[]? matrices, str program, Tensor[] inputs, Tensor[] states, "
+                "Tensor[]? constants, Tensor[]? statics, Tensor?[] restarts, Tensor? seed=None, "
                 "Tensor? lengths=None, Tensor? offsets=None, Tensor? batch_sizes=None, "
                 "Tensor? reset=None, bool batch_first=False, bool reverse=False) -> Tensor[]",
                 TORCH_BOX(&run_frozen_program)) &&
