@@ -26,7 +26,7 @@ class Stages {
     if (tasks.empty()) return [](Range, int64_t) {};
     if (setting != "stepwise") {
       const std::optional<RoutineShape> shape = shapes_.whole_loop(tasks);
-      TE_CHECK(shape || setting == "auto", "TORCH_EXT_CUDA_DRIVER=", setting, " takes at most ",
+      TE_CHECK(shape || setting == "auto", "TORCH_EXT_CUDA_DRIVER=", setting, " needs at most ",
                most_commands(shared_limit()), " operations in a cell's time loop, got ",
                tasks.size());
       if (shape && (setting != "auto" ||
