@@ -19,7 +19,7 @@ def global_members(function: Any) -> dict[str, Any]:
 
 def read_by_code(value: Any) -> list[Any]:
     """A user's function gives all the globals that it reads, and a module the methods it runs."""
-    if type(value) is FunctionType and _is_users(value):
+    if type(value) is FunctionType and is_users_function(value):
         return list(_read(value, lambda _: True).values())
     if not issubclass(type(value), torch.nn.Module):
         return []
@@ -28,13 +28,22 @@ def read_by_code(value: Any) -> list[Any]:
         for kind in type(value).__mro__:
             method = vars(kind).get(name)
             method = method.fget if type(method) is property else method
-            if type(method) is FunctionType and _is_users(inner := inspect.unwrap(method)):
+            if type(method) is FunctionType and is_users_function(inner := inspect.unwrap(method)):
                 methods.append(inner)
-                names += {n for code in _with_inner(inner) for n in code.co_names} - {*names}
+                names += names_in(inner) - {*names}
     return methods
 
 
-def _is_users(function: Any) -> bool:
+def is_users_class(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The globals and attributes that it names, in its comprehensions and inner functions too."""
+    return {name for code in _with_inner(function) for name in code.co_names}
+
+
+def is_users_function(function: Any) -> bool:
     return (
         type(function) is FunctionType
         and str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES

@@ -156,6 +156,40 @@ def test_a_change_takes_effect(change, monkeypatch):
     assert_near(frozen(x, h), want)
 
 
+class Settings:
+    gain = 1.0
+
+
+class Amplify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h * GAIN
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda c, x, h: torch.cat([part * GAIN for part in h.chunk(2, 1)], 1),
+        lambda c, x, h: h * Settings.gain,
+        lambda c, x, h: h * c.settings.gain,
+        lambda c, x, h: Amplify.apply(h),
+    ],
+)
+def test_a_change_in_inner_code_or_a_class_takes_effect(step, monkeypatch):
+    frozen, x = freeze(Recurrent(Cell(step, settings=Settings()))), torch.ones(1, 2, 4)
+    assert_equal(frozen(x, x[0])[0], x)
+    monkeypatch.setitem(globals(), "GAIN", 0.5)
+    monkeypatch.setattr(Settings, "gain", 0.5)
+    assert_equal(frozen(x, x[0])[0], x / 2)
+
+
+def test_a_stream_without_outputs():
+    x = torch.ones(3, 2, 4)
+    stream = freeze(Recurrent(Cell(lambda c, x, h: (None, h + x)))).stream(2, x[0])
+    assert stream(x[0]) is stream.run(x) is None
+    assert_equal(stream.state, x[0] * 5)
+
+
 def test_a_container_that_replaced_an_equal_one_is_followed():
     layer, x, h = problem()
     frozen = freeze(layer)

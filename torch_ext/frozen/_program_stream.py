@@ -102,7 +102,7 @@ class ProgramStream(Stream):
         inputs = [resolved(features(leaf, 2, torch.float32)) for leaf in leaves]
         seed = int(torch.randint(1 << 62, (), device="cpu")) if step.has_noise else 0
         outputs = _native.program_chunk(self._number, inputs, lengths, seed)
-        if not outputs:
+        if len(outputs) != len(step.results.leaves):
             raise RuntimeError(NOT_PLAIN)
         return step.results.shaped(outputs)
 

@@ -14,11 +14,11 @@ from torch.nn import Module
 
 from torch_ext import _compat
 from torch_ext._compat import version
+from torch_ext._globals import is_users_class, is_users_function, names_in
 from torch_ext._holders import parts_of
 from torch_ext.frozen._base import FrozenLayer
 
 _CONTAINERS = (dict, list, set, deque, CellType)
-_LIBRARIES = ("torch", "torch_ext", "builtins")
 _TORCH_S_ATTRIBUTES = vars(Module()).keys()
 
 
@@ -37,12 +37,16 @@ class Watch:
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._tables: list[Any] = []  # with the names of global variables and class attributes
         self._names: list[str] = []
-        found, seen = [layer], {id(layer)}
-        for value in found:
-            for part in self._add(value):
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    found.append(part)
+        self._unread: dict[type, set[str]] = {}  # other classes' attributes that no code names yet
+        self._named = {"forward", "__call__"}
+        seen: dict[int, Any] = {}
+        found = [layer]
+        while found:
+            for value in found:
+                if id(value) not in seen:
+                    seen[id(value)] = value
+                    found += self._add(value)
+            found = list(self._add_class_attributes())
         self._items, self._versions = self._read(), list(map(version, self._buffers))
         # An equal number will do, but not an equal container, whose later changes we would miss.
         watched = {*map(id, self._holders), *(id(x) for x, _ in (*self._tensors, *self._arrays))}
@@ -89,13 +93,23 @@ class Watch:
         elif issubclass(kind, numpy.ndarray):
             self._arrays.append((value, value.tobytes()))
         elif kind is FunctionType:
-            if _is_user_s(value):
-                yield from self._add_names(value.__globals__, value.__code__.co_names)
+            if is_users_function(value):
+                self._named |= (names := names_in(value))
+                yield from self._add_names(value.__globals__, names)
                 yield from (value.__closure__, value.__defaults__, value.__kwdefaults__)
+            yield getattr(value, "__wrapped__", None)
+        elif issubclass(kind, type):
+            for base in filter(is_users_class, value.__mro__):
+                self._unread.setdefault(base, set(vars(base)))
         elif (parts := parts_of(value)) or issubclass(kind, _CONTAINERS):
             if kind not in (tuple, frozenset, MethodType):
                 self._holders.append(value)
-            yield from parts
+            yield from parts  # an object's class is among them
+
+    def _add_class_attributes(self) -> Iterator[Any]:
+        for kind, unread in self._unread.items():
+            yield from self._add_names(vars(kind), unread & self._named)
+            unread -= self._named
 
     def _add_module(self, module: Module) -> Iterator[Any]:
         own, parameters = vars(module), _compat.own_parameters(module)
@@ -116,19 +130,15 @@ class Watch:
             self._holders.append(own)
         yield from (each for name, each in own.items() if name not in bookkeeping)
         yield from (each for name, each in (parameters | buffers).items() if name not in apart)
-        for kind in filter(_is_user_s, type(module).__mro__):
+        for kind in filter(is_users_class, type(module).__mro__):
             yield from self._add_names(vars(kind), [n for n in vars(kind) if n[:2] != "__"])
 
     def _add_names(self, table: Any, names: Any) -> Iterator[Any]:
         for name in names:
-            if name in table and not isinstance(table[name], (ModuleType, type)):
+            if name in table and not isinstance(table[name], ModuleType):
                 self._tables.append(table)
                 self._names.append(name)
                 yield table[name]
-
-
-def _is_user_s(code: Any) -> bool:
-    return str(code.__module__).partition(".")[0] not in _LIBRARIES
 
 
 def _has_values(tensor: Tensor, values: Tensor) -> bool:
