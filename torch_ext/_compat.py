@@ -394,7 +394,9 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def is_composite(op: Any) -> bool:
-    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    """The op's own method counts a kernel in Python too, for which `composite` would crash."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 @functools.cache

@@ -131,6 +131,8 @@ FEATURES = {
     "cat with ones": lambda c, x: torch.cat([x[:, 1:], torch.ones(len(x), 1).to(x)], 1) @ c.w,
     "repeat": lambda c, x: x.repeat(1, 2) * x.repeat_interleave(2, 1),
     "pad": lambda c, x: F.pad(x, (2, -1)) * F.pad(x, (0, 1), value=2.0),
+    "reflected pad": lambda c, x: F.pad(cube(x)[:, None], (2, 0, -1, 2), "reflect"),
+    "replicated pad": lambda c, x: F.pad(cube(x)[:, None], (0, 5, 2, -1), "replicate"),
     "unfold": lambda c, x: x.unfold(1, 4, 2) * c.v[:4],
     "triangle": lambda c, x: cube(x).tril() + torch.diag_embed(cube(x).diagonal(0, 1, 2))[:, :, :1],
     "many dims": lambda c, x: (

@@ -98,6 +98,26 @@ def hooks_a_weight(c, x, h):
     return h @ w
 
 
+def binarises(c, x, h):
+    y = h + x
+    y.data = y.data.sign()  # refused
+    return y
+
+
+def shrinks_a_weight(c, x, h):
+    c.w.data = c.w.data * 0.9  # refused
+    return h @ c.w
+
+
+class Clock:
+    ticks = 0
+
+
+def ticks(c, x, h):
+    c.clock.ticks += 1
+    return h + x if c.clock.ticks % 8 else x
+
+
 MIXES, BATCH, VALUE = "mixes the sequences", "depends on the batch size", "value in Python"
 STATE, SHARED = "outside `state`", "shared tensor in place"
 REFUSED = {
@@ -119,6 +139,11 @@ REFUSED = {
     "scales by the batch": (lambda c, x, h: h * x.shape[0] ** -0.5, BATCH),
     "branches on the batch": (lambda c, x, h: h if x.shape[0] > 16 else -h, BATCH),
     "a batch of one": (lambda c, x, h: -h if x.size(0) == 1 else h, BATCH),
+    "a length of one": (lambda c, x, h: -h if len(x) == 1 else h.tanh(), BATCH),
+    "a great length": (lambda c, x, h: h * (2.5 if len(x) > 500 else 0.5), BATCH),
+    "an even batch": (lambda c, x, h: -h if x.size(0) % 2 else h.tanh(), BATCH),
+    "few elements": (lambda c, x, h: -h if x.numel() == 4 else h.tanh(), BATCH),
+    "the later rows": (lambda c, x, h: torch.cat([h[:64], -h[64:]]), BATCH),
     "row numbers": (lambda c, x, h: h + torch.arange(len(x))[:, None], BATCH),
     "rolls by the batch": (lambda c, x, h: h.roll(len(x), 1), BATCH),
     "if": (lambda c, x, h: h if (x > 0).any() else -h, VALUE),
@@ -131,6 +156,9 @@ REFUSED = {
     "a tensor in an attribute": (remembers, STATE),
     "a cached mask": (caches_a_mask, STATE),
     "a decaying buffer": (decays, STATE),
+    "a counter in an object": (ticks, "attribute clock"),
+    "new data": (binarises, "assigns to a tensor's `data`"),
+    "a weight's new data": (shrinks_a_weight, SHARED),
     "a log": (logs, "attribute log"),
     "a value that leaks": (leaks, STATE),
     "a counter elsewhere": (alternates, "something else each time"),
@@ -147,6 +175,9 @@ REFUSED = {
     "python's random": (lambda c, x, h: h if random.random() < 2 else x, "in Python or NumPy"),
     "numpy's random": (lambda c, x, h: h if numpy.random.rand() < 2 else x, "in Python or NumPy"),
     "an operation that we lack": (lambda c, x, h: h.lgamma(), "uses lgamma, which is not fused"),
+    "interpolation": (lambda c, x, h: F.interpolate(h[:, None], 4)[:, 0], "uses upsample"),
+    "instance norm": (lambda c, x, h: F.instance_norm(h[:, None])[:, 0], "is not fused"),
+    "vmap": (lambda c, x, h: torch.vmap(torch.tanh)(h), "torch.func"),
     "sort": (lambda c, x, h: h.sort(1).values, "uses sort"),
     "a lazy module": (lambda c, x, h: c.lazy(h), "not initialised"),
     "another state shape": (lambda c, x, h: torch.cat([h, x], 1), r"\[B, 4\] as state.*\[B, 8\]"),
@@ -160,6 +191,7 @@ REFUSED = {
 # These show only once the step has returned, so they name the cell's forward.
 WITHOUT_A_LINE = {
     "a weight's clipped gradient",
+    "a counter in an object",
     *("a counter", "a decaying buffer", "a log", "python's random", "numpy's random"),
     *("another state shape", "another state dtype", "another structure"),
     *("an output without a batch", "a clipped sum in backward", "a lazy module"),
@@ -170,6 +202,7 @@ WITHOUT_A_LINE = {
 def test_refused(name):
     step, message = REFUSED[name]
     cell = Cell(step, w=(4, 4), v=(4,), buffer=torch.ones(4), calls=0, last=0, mask=None, log=[])
+    cell.clock = Clock()
     before, generator = copy.deepcopy(cell.state_dict()), torch.get_rng_state()
     if name == "a lazy module":
         cell.lazy = nn.LazyLinear(4)
@@ -177,13 +210,40 @@ def test_refused(name):
         with pytest.raises(StepError, match=message) as caught:
             Recurrent(cell)(torch.ones(3, 2, 4), torch.ones(2, 4, requires_grad=True))
     assert_close({key: getattr(cell, key) for key in before}, before)
-    assert (cell.calls, cell.last, cell.mask, cell.log) == (0, 0, None, [])
+    assert (cell.calls, cell.last, cell.mask, cell.log, cell.clock.ticks) == (0, 0, None, [], 0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert 'File "' in str(caught.value)
     if name not in WITHOUT_A_LINE:
         lines, first = inspect.getsourcelines(step)
         line = first + next((i for i, text in enumerate(lines) if "# refused" in text), 0)
         assert f'File "{__file__}", line {line}\n' in str(caught.value)
+
+
+def test_the_batch_size_is_not_taken_for_another_cell_s_number():
+    x, h = torch.ones(3, 2, 4), torch.ones(2, 4)
+    Recurrent(Cell(lambda c, x, h: h.cos() / 3))(x, h)  # the recording's batch has three rows
+    with pytest.raises(StepError, match=BATCH):
+        Recurrent(Cell(lambda c, x, h: h.cos() / len(x)))(x, h)
+
+
+def test_a_branch_for_one_batch_size_is_refused_when_that_comes():
+    layer = Recurrent(Cell(lambda c, x, h: -h if len(x) == 12 else h.sin()))
+    layer(torch.ones(3, 4, 4), torch.ones(4, 4))
+    for _ in "12":
+        with pytest.raises(StepError, match=BATCH):
+            layer(torch.ones(3, 12, 4), torch.ones(12, 4))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_part_is_refused():
+    cell = Cell(lambda c, x, h: c.part(h), part=torch.jit.script(nn.Linear(4, 4)))
+    with pytest.raises(StepError, match="calls TorchScript"):
+        Recurrent(cell)(torch.ones(3, 2, 4), torch.ones(2, 4))
+
+
+def test_a_product_of_wrong_sizes_names_them():
+    with pytest.raises(RuntimeError, match="mat1 has 4 columns, and mat2 has 5 rows"):
+        Recurrent(Cell(lambda c, x, h: h @ c.w, w=(5, 4)))(torch.ones(3, 2, 4), torch.ones(2, 4))
 
 
 def test_a_hook_that_starts_to_keep_values_is_refused():

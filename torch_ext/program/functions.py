@@ -92,6 +92,24 @@ def _convolution(
     return _by_channel(result.unflatten(2, places), None, bias)
 
 
+def _pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
+    if mode not in ("reflect", "replicate"):
+        return functional.pad(input, pad, mode, value)
+    for place, sides in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        dim, (before, after) = -1 - place, (max(side, 0) for side in sides)
+        size = input.shape[dim]
+        if mode == "reflect":
+            ends = [
+                input.narrow(dim, *span).flip(dim) for span in ((1, before), (-1 - after, after))
+            ]
+        else:
+            spans = (0, before), (-1, after)
+            ends = [input.narrow(dim, at, 1).repeat_interleave(count, dim) for at, count in spans]
+        padded = torch.cat([ends[0], input, ends[1]], dim)
+        input = padded.narrow(dim, before - sides[0], size + sum(sides))  # a negative side crops
+    return input
+
+
 def _with_plain_attention(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
@@ -107,6 +125,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     torch.group_norm: _group_norm,
     functional.batch_norm: _batch_norm,
     functional.bilinear: _bilinear,
+    functional.pad: _pad,
     functional.conv1d: _convolution,
     functional.conv2d: _convolution,
     **{

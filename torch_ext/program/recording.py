@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch_ext import _compat
 from torch_ext._in_step import StepMode
 from torch_ext.program import refusals, trees
-from torch_ext.program.batch_size import BatchSizes
+from torch_ext.program.batch_size import SIZES, BatchSizes
 from torch_ext.program.functions import READERS, REWRITES
 from torch_ext.program.gradients import ONCE_FOR_ALL_STEPS, check_linear, record_backward
 from torch_ext.program.hidden import HiddenStatics
@@ -38,7 +38,7 @@ class Signature(NamedTuple):
     every_gradient: bool = False  # also of statics that need none now
 
 
-_SIZES = (Tensor.size, Tensor.shape.__get__)  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
@@ -95,8 +95,12 @@ class Recording(StepMode):
         self._arguments = [self._token(each) for each in given]
         items = iter(given)
         inputs, state = (trees.unflatten(form, items) for form in signature[:2])
-        with self:
-            result = cell(inputs, state)
+        try:
+            with self:
+                result = cell(inputs, state)
+        finally:
+            if tape.unseen:
+                raise tape.unseen
         self._result = self._expected(result)
         self._forward_statics, tape.source = len(tape.statics), None
         count = len(signature.inputs)
@@ -151,6 +155,8 @@ class Recording(StepMode):
         tape, kwargs = self.tape, kwargs or {}
         if tape.busy:
             return func(*args, **kwargs)
+        if _compat.transforms_active():
+            raise Refusal("uses a transform of torch.func", "Write it with batched operations")
         if self.hidden:
             self.read.update({id(each): each for each in self.hidden.foreign((args, kwargs))})
             with tape.paused():
@@ -166,6 +172,8 @@ class Recording(StepMode):
         if len(statics) == len(given):
             if func is Tensor.register_hook and not args[0].is_leaf:
                 raise Refusal("hooks the gradient of a computed weight", ONCE_FOR_ALL_STEPS)
+            if func == _SET_DATA:
+                tape.check_writable(args[0])
             tape.drew_static_noise = False
             result = self.hidden.run(func, args, kwargs) if self.hidden else func(*args, **kwargs)
             if not any(map(tape.has_batch_dim, tensors_in(result))):
@@ -192,6 +200,8 @@ class Recording(StepMode):
         tape = self.tape
         if func in READERS:
             raise Refusal(*READS_VALUE)
+        if func == _SET_DATA:
+            raise Refusal("assigns to a tensor's `data`", "Write x + (new - x).detach()")
         if func in self._devices:
             return self._devices[func]
         self.has_custom_gradient |= func in _HOOKS
@@ -202,13 +212,7 @@ class Recording(StepMode):
                 result = REWRITES.get(func, func)(*args, **kwargs)
         finally:
             tape.in_rows = False
-        if func in _SIZES:
-            return (
-                self.batch_sizes.watched(result)
-                if isinstance(result, int)
-                else torch.Size(map(self.batch_sizes.watched, result))
-            )
-        return result
+        return self.batch_sizes.watched(result) if func in SIZES else result
 
     def _on_tape(self, tensor: Tensor) -> Tensor:
         return tensor if self.tape.index_of(tensor) is not None else self.tape.stand_in(tensor)

@@ -29,6 +29,8 @@ def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool, may_train_later: b
     else:
         signature = leaves.signature(cell)
         step, statics = tracing.current_step(cell, signature)
+        if step.sizes.is_read:
+            tracing.check_batch(cell, step, len(leaves.states[0]))
         tensors = op.run(leaves.call(step, statics, reverse))
     return step.results.form, *leaves.shaped(step, signature, tensors)
 

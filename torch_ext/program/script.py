@@ -62,8 +62,9 @@ class Script:
     def __post_init__(self) -> None:
         self.token_ids = set(map(id, self.tokens))
 
-    def replay(self, cell: torch.nn.Module) -> list[Tensor] | None:
+    def replay(self, cell: torch.nn.Module, replay: "Replay | None" = None) -> list[Tensor] | None:
         """The program's operands, or None if the step has changed."""
+        replay = replay or Replay(self)
         references = sum(map(sys.getrefcount, self.tokens))
         try:
             before = [each.read(cell) for each in self.writes]
@@ -72,9 +73,9 @@ class Script:
         try:
             if self.is_compiled:
                 with uncompiled():
-                    statics = _Replay(self).run(cell)
+                    statics = replay.run(cell)
             else:
-                statics = _Replay(self).run(cell)
+                statics = replay.run(cell)
         finally:
             for each, value in zip(self.writes, before if self.writes else (), strict=True):
                 each.write(cell, value)
@@ -87,7 +88,7 @@ class _Changed(BaseException):
     pass
 
 
-class _Replay(StepMode):
+class Replay(StepMode):
     def __init__(self, script: Script) -> None:
         self._script, self._calls = script, iter(script.calls)
         self._statics: list[Any] = [None] * len(script.traits)
@@ -172,4 +173,4 @@ def address(token: Tensor) -> int:
 
 
 _NO_CALL = Call(None, (), {}, False, None)
-refusals.BOUNDARIES.add(_Replay.run.__code__)
+refusals.BOUNDARIES.add(Replay.run.__code__)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import numpy
 import torch
 
 from torch_ext import _compat
+from torch_ext._globals import is_users_class
 
 _MISSING: Any = object()
 _CONTAINERS = (dict, list, set, deque)
@@ -41,15 +43,17 @@ class Attribute(NamedTuple):
 
 
 def _tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), _compat.own_buffers(module), _compat.own_parameters(module)]
+    tables = vars(module), _compat.own_buffers(module), _compat.own_parameters(module)
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are not
 
 
 def _contents(value: Any) -> Any:
-    """The mutable part of a container, or of an object that holds settings."""
+    """The mutable part of a container, or of an object that holds settings or counts."""
     if isinstance(value, _CONTAINERS):
         return value
-    holds_settings = isinstance(value, SimpleNamespace) or hasattr(value, "__dataclass_fields__")
-    return getattr(value, "__dict__", None) if holds_settings else None
+    is_plain = isinstance(value, (SimpleNamespace, Namespace)) or is_users_class(type(value))
+    is_plain = is_plain and not isinstance(value, (type, torch.Tensor, torch.nn.Module))
+    return getattr(value, "__dict__", None) if is_plain else None
 
 
 def _items(container: Any) -> list[Any]:

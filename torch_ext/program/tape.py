@@ -101,6 +101,7 @@ class Tape(_compat.DispatchMode):
         self.made: dict[int, Tensor] = {}  # the statics that this step made, by their storage
         self.in_rows = self.backward = self.drew_static_noise = self.busy = False
         self.source: Source | None = None
+        self.unseen: Refusal | None = None  # kept, since TorchScript replaces what is raised in it
         self.foreign_nodes: set[Any] = set()
         self._calls: list[tuple[int, Source | None]] = []
         self._count = self._depth = 0
@@ -215,6 +216,12 @@ class Tape(_compat.DispatchMode):
                 self.source = self.backward_source()
             elif not self.in_rows and all(self.index_of(each) is None for each in given):
                 return self._run_static(op, args, kwargs)
+            elif not (self.in_rows or op.is_view) and running_source():
+                self.unseen = Refusal(
+                    "calls TorchScript or other code whose operations Python does not see",
+                    "Call the function or module as it was before scripting",
+                )
+                raise self.unseen
             self._mark_detached(op, given)
             return self._record(op, args, kwargs)
 
@@ -243,12 +250,16 @@ class Tape(_compat.DispatchMode):
             if index in self._differentiable and not (follows or op.is_view or place in written):
                 self._detached.add(index)
 
+    def check_writable(self, static: Tensor) -> None:
+        """Only one that this step made, and has not yet used on the batch, may change."""
+        storage = _compat.storage_id(static)
+        if storage not in self.made or storage in self._frozen_storages:
+            raise _changes_static()
+
     def _run_static(self, op: Any, args: Any, kwargs: Any) -> Any:
         for place, name in _compat.written_arguments(op).items():
             for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(name)):
-                storage = _compat.storage_id(tensor)
-                if storage not in self.made or storage in self._frozen_storages:
-                    raise _changes_static()
+                self.check_writable(tensor)
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.drew_static_noise = True
             devices = {each.device for each in tensors_in(args)} | {kwargs.get("device")}
@@ -321,4 +332,7 @@ class Tape(_compat.DispatchMode):
 
 
 def _changes_static() -> Refusal:
-    return Refusal("changes a parameter, a buffer or another shared tensor in place", KEEPS_STATE)
+    return Refusal(
+        "changes a parameter, a buffer or another shared tensor in place",
+        "Change it before calling the layer, or pass it in `state` and return its new value",
+    )

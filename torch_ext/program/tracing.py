@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_ext import _compat
 from torch_ext.program import explanation, graph, operations, products
+from torch_ext.program.batch_size import UNLIKE_BATCHES, BatchSizes
 from torch_ext.program.lowering import arithmetic_dtype, lower
 from torch_ext.program.recording import Recording, Signature
 from torch_ext.program.refusals import DEPENDS_ON_BATCH, KEEPS_STATE, Refusal
@@ -34,7 +35,7 @@ class Step:
     results: Results
     orders: list[tuple[int, ...] | None]  # that makes each static contiguous, where it is not
     has_noise: bool
-    batch: int
+    sizes: BatchSizes  # of its recording
     script: Script | None  # None if only a new recording can tell that the step is the same
 
     def operands(self, statics: list[Tensor]) -> list[Tensor]:
@@ -75,6 +76,16 @@ def current_step(cell: torch.nn.Module, signature: Signature) -> tuple[Step, lis
     return step, statics
 
 
+def check_batch(cell: torch.nn.Module, step: Step, batch: int) -> None:
+    """Once for each size, that the cell takes the same step with it."""
+    if step.script is not None and batch not in step.sizes.tried:
+        with _lock:
+            try:
+                step.sizes.try_others(step.script, cell, [batch])
+            except Refusal as refusal:
+                raise refusal.error(cell) from None
+
+
 def graph_step(cell: torch.nn.Module, signature: Signature) -> tuple[Step, list[Tensor]]:
     """`current_step` under a tracer, which sees only how the cell computes its statics."""
     with _lock:
@@ -91,7 +102,7 @@ def explain(cell: torch.nn.Module, signature: Signature) -> str:
     """From a new recording, since a program that cells share has none of their lines."""
     step, _ = current_step(cell, signature)
     with _lock, Snapshot(cell):
-        recording = Recording(cell, signature, step.batch)
+        recording = Recording(cell, signature, step.sizes.batch)
     nodes = _nodes(recording.tape)
     program = graph.Template(nodes, False).text(recording.tape.numbers)
     return explanation.explain(nodes, program, sorted(recording.lines_in_torch))
@@ -116,13 +127,15 @@ def _traced(
     sizes = {size for shape, _, _ in leaves for size in shape}
     for tensor in itertools.chain(cell.parameters(), cell.buffers()):
         sizes.update(() if torch.nn.parameter.is_lazy(tensor) else tensor.shape)
-    batch = earlier.batch if earlier else None
+    batch = earlier.sizes.batch if earlier else None
     while True:
         candidates = _batch_sizes(sizes, least)
         batch = batch or next(candidates)
         recording, writes = _steady_recording(record, cell, batch, is_new=earlier is None)
         key = _key(recording)
-        if (template := _templates.get(key)) is not None:
+        # Another cell's tape may have had a number of its own where this one has the batch size.
+        template = _templates.get(key)
+        if template is not None and (earlier or not recording.batch_sizes.is_read):
             break
         second_batch = next(each for each in candidates if each != batch)
         with Snapshot(cell):
@@ -130,7 +143,8 @@ def _traced(
         # A size of the cell's own that one batch size divides would be taken for the batch's.
         shared = recording.sizes & second.sizes
         if not any(size and (size % batch == 0 or size % second_batch == 0) for size in shared):
-            template = graph.Template(_nodes(recording.tape), recording.has_custom_gradient)
+            if template is None:
+                template = graph.Template(_nodes(recording.tape), recording.has_custom_gradient)
             _check_any_batch(recording.tape, second.tape)
             break
         sizes, batch = sizes | shared, None
@@ -162,6 +176,7 @@ def _record(
     script = recording.script(writes)
     if (statics := script.replay(cell)) is None:
         raise _not_steady()
+    recording.batch_sizes.try_others(script, cell, UNLIKE_BATCHES)
     return _step(recording, template, script), statics
 
 
@@ -182,7 +197,7 @@ def _step(recording: Recording, template: graph.Template, script: Script | None)
         recording.results,
         [None if each.is_contiguous() else memory_order(each) for each in tape.statics],
         any(entry.name == "noise" for entry in tape.entries),
-        tape.batch,
+        recording.batch_sizes,
         script,
     )
 

@@ -9,6 +9,16 @@ from torch import Tensor, where
 from torch_ext.program.refusals import NOT_FUSED, Refusal
 from torch_ext.program.rules.table import real, rule, rules, tensor
 
+
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[1] != b.shape[0]:  # or the error would be about a bmm that the user never wrote
+        raise RuntimeError(
+            f"mat1 and mat2 shapes cannot be multiplied: mat1 has {a.shape[1]} columns, and mat2 "
+            f"has {b.shape[0]} rows"
+        )
+    return torch.bmm(a[None], b[None])[0]
+
+
 rules(
     neg=lambda x: x * -1,
     sgn=torch.sign,
@@ -46,7 +56,7 @@ rules(
     addcmul=lambda x, a, b, value=1: x + value * a * b,
     addcdiv=lambda x, a, b, value=1: x + value * a / b,
     floor_divide=lambda a, b: torch.div(a, b, rounding_mode="floor"),
-    mm=lambda a, b: torch.bmm(a[None], b[None])[0],
+    mm=_mm,
     mv=lambda a, b: torch.mm(a, b[:, None])[:, 0],
     dot=lambda a, b: (a * b).sum(),
     addmm=lambda x, a, b, beta=1, alpha=1: _scaled_sum(x, torch.mm(a, b), beta, alpha),

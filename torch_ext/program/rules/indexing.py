@@ -1,6 +1,7 @@
 """Indexing by tensors, padding and ranges."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, where
 
 from torch_ext.program.operations import WRITES_ONCE
-from torch_ext.program.refusals import MIXES, NOT_FUSED, READS_VALUE, Refusal
+from torch_ext.program.refusals import DEPENDS_ON_BATCH, MIXES, NOT_FUSED, READS_VALUE, Refusal
 from torch_ext.program.rules.table import real, require, rule, tensor
 
 
@@ -21,6 +22,16 @@ def _arange(tape: Any, *bounds: Any, **options: Any) -> Tensor:
         return tape.add("literal", (tuple(numbers),), values)
     vars(values)["_numbers_rows"] = True  # for x[torch.arange(B), index]
     return tape.add("row_numbers", (), values)
+
+
+@rule("slice", with_tape=True)
+def _slice(tape: Any, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, *_: Any) -> Any:
+    """A bound beyond the recording's batch would lie within a larger one."""
+    size = x.shape[dim]
+    is_beyond = any(size < abs(bound or 0) < sys.maxsize for bound in (start, end))
+    if is_beyond and size and size % tape.batch == 0:
+        raise Refusal(*DEPENDS_ON_BATCH)
+    return NotImplemented
 
 
 @rule("constant_pad_nd")
