@@ -163,24 +163,42 @@ Tensors run_program(const ProgramArguments& arguments, Pass pass, const Backward
   return tensors.take_results();
 }
 
-template <class... Arguments>
+// AOTInductor passes None for a list that holds no tensor.
+using List = const std::optional<Tensors>&;
+using Restarts = const std::optional<OptionalTensors>&;
+
+template <class... Rest>
 struct ProgramOps {
   template <Pass kPass>
-  static Tensors forward(Arguments... arguments) {
-    return run_program({arguments...}, kPass, nullptr);
+  static Tensors forward(const std::string& program, const Tensors& inputs, List states,
+                         List constants, List statics, Restarts restarts, Rest... rest) {
+    return run(kPass, nullptr, program, inputs, states, constants, statics, restarts, rest...);
   }
 
   static Tensors backward(const OptionalTensors& grads, const Tensor& saved,
-                          Arguments... arguments) {
+                          const std::string& program, const Tensors& inputs, List states,
+                          List constants, List statics, Restarts restarts, Rest... rest) {
     const BackwardArguments extra{grads, saved, true, true};
-    return run_program({arguments...}, Pass::kBackward, &extra);
+    return run(Pass::kBackward, &extra, program, inputs, states, constants, statics, restarts,
+               rest...);
+  }
+
+  static Tensors run(Pass pass, const BackwardArguments* extra, const std::string& program,
+                     const Tensors& inputs, List states, List constants, List statics,
+                     Restarts restarts, Rest... rest) {
+    const Tensors empty;
+    const auto listed = [&](List tensors) -> const Tensors& { return tensors ? *tensors : empty; };
+    const OptionalTensors zeros(restarts ? 0 : listed(states).size());
+    return run_program({program, inputs, listed(states), listed(constants), listed(statics),
+                        restarts ? *restarts : zeros, rest...},
+                       pass, extra);
   }
 
   // Saved programs hold these names and the arguments' order.
   static bool declare() {
     const std::string shared =
-        "str program, Tensor[] inputs, Tensor[] states, Tensor[] constants, Tensor[] statics, "
-        "Tensor?[] restarts, Tensor? seed=None, Tensor? lengths=None, Tensor? offsets=None, "
+        "str program, Tensor[] inputs, Tensor[]? states, Tensor[]? constants, Tensor[]? statics, "
+        "Tensor?[]? restarts, Tensor? seed=None, Tensor? lengths=None, Tensor? offsets=None, "
         "Tensor? batch_sizes=None, Tensor? reset=None, bool batch_first=False, bool reverse=False, "
         "int operands=0, int longest=0) -> Tensor[]";
     return register_with_inference("recurrent", "(" + shared,
@@ -191,11 +209,9 @@ struct ProgramOps {
   }
 };
 
-using List = const Tensors&;
 using Maybe = const OptionalTensor&;
 const bool kProgramsDeclared =
-    ProgramOps<const std::string&, List, List, List, List, const OptionalTensors&, Maybe, Maybe,
-               Maybe, Maybe, Maybe, bool, bool, int64_t, int64_t>::declare();
+    ProgramOps<Maybe, Maybe, Maybe, Maybe, Maybe, bool, bool, int64_t, int64_t>::declare();
 
 }  // namespace
 
