@@ -116,16 +116,18 @@ def _cases() -> Iterator[Case]:
 @contextmanager
 def settings(driver: str, precision: Precision) -> Iterator[None]:
     """Forces a driver, and allows or forbids TF32, to cuDNN too."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
+    matmul: Any = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
     try:
-        for backend in backends:
-            backend.fp32_precision = "tf32" if precision.tf32 else "ieee"
-        with patch.dict(os.environ, TORCH_EXT_CUDA_DRIVER=driver):
+        matmul.fp32_precision = "tf32" if precision.tf32 else "ieee"
+        # Not cudnn.rnn.fp32_precision, which older torch loses once one of its layers is on a GPU.
+        with (
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=precision.tf32),
+            patch.dict(os.environ, TORCH_EXT_CUDA_DRIVER=driver),
+        ):
             yield
     finally:
-        for backend, value in zip(backends, before, strict=True):
-            backend.fp32_precision = value
+        matmul.fp32_precision = before
 
 
 def _results(layer: torch.nn.Module, run: Run, x: Tensor, device: Any, dtype: Any) -> list[Tensor]:
