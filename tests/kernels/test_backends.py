@@ -93,7 +93,8 @@ def cuda_host():
     if platform.system() != "Linux":
         pytest.skip("the CUDA kernels build for the host on Linux only")
     make = ["make", "-s", f"-j{os.cpu_count()}", f"PYTHON={sys.executable}", "SANITIZER=none"]
-    subprocess.run(make, cwd=TESTS / "cuda_host", check=True)
+    # Under the lock, since each process of a parallel run comes here.
+    subprocess.run(["flock", "Makefile", *make], cwd=TESTS / "cuda_host", check=True)
     return str(TESTS.parent / "build/cuda_host/none/cuda_host.so")
 
 
