@@ -283,6 +283,23 @@ def test_checkpointing_with_noise_and_computed_weights(reentrant):
     assert torch.equal(*gradients)
 
 
+def test_checkpointing_with_a_function_of_the_weights():
+    class Binarised(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w):
+            ctx.save_for_backward(w)
+            return w.sign()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (ctx.saved_tensors[0].abs() < 0.5)
+
+    cell = Cell(lambda c, x, h: (x + h @ Binarised.apply(c.w) / 4).tanh(), w=(5, 5))
+    x, h = torch.randn(4, 3, 5), torch.randn(3, 5)
+    got = checkpoint(Recurrent(cell), x, h, use_reentrant=False)
+    assert_near(with_gradients(got, cell.w), with_gradients(loop(cell, x, h), cell.w), 1e-5)
+
+
 def test_inference_mode_and_then_training():
     cell, x, state = problem("LTC")
     with torch.inference_mode():

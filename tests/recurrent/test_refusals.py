@@ -144,6 +144,10 @@ REFUSED = {
     "an even batch": (lambda c, x, h: -h if x.size(0) % 2 else h.tanh(), BATCH),
     "few elements": (lambda c, x, h: -h if x.numel() == 4 else h.tanh(), BATCH),
     "the later rows": (lambda c, x, h: torch.cat([h[:64], -h[64:]]), BATCH),
+    "a great length, with a custom gradient": (
+        lambda c, x, h: ClipsItsGradient.apply(h) * (2.5 if len(x) > 500 else 0.5),
+        BATCH,
+    ),
     "row numbers": (lambda c, x, h: h + torch.arange(len(x))[:, None], BATCH),
     "rolls by the batch": (lambda c, x, h: h.roll(len(x), 1), BATCH),
     "if": (lambda c, x, h: h if (x > 0).any() else -h, VALUE),

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from torch_ext.program import refusals
 from torch_ext.program.refusals import DEPENDS_ON_BATCH, Refusal
-from torch_ext.program.script import Replay, Script
+from torch_ext.program.script import Replay, Script, apart_from_hooks
 
 SIZES = (Tensor.size, Tensor.shape.__get__, Tensor.__len__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
 UNLIKE_BATCHES = (1, 2, 1 << 16)
@@ -46,8 +45,7 @@ class BatchSizes:
             raise self._refusal
 
     def try_others(self, script: Script, cell: torch.nn.Module, batches: Iterable[int]) -> None:
-        # These hooks keep the caller's, such as checkpointing's, from seeing the replays.
-        with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        with apart_from_hooks():
             for batch in batches if self.is_read else ():
                 replay = _OtherBatch(script, self.batch, batch)
                 with suppress(Exception):  # the cell itself refuses that size

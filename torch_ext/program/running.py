@@ -30,9 +30,25 @@ def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool, may_train_later: b
         signature = leaves.signature(cell)
         step, statics = tracing.current_step(cell, signature)
         if step.sizes.is_read:
-            tracing.check_batch(cell, step, len(leaves.states[0]))
+            _check_batch(cell, step, signature, len(leaves.states[0]))
         tensors = op.run(leaves.call(step, statics, reverse))
     return step.results.form, *leaves.shaped(step, signature, tensors)
+
+
+def _check_batch(
+    cell: torch.nn.Module, step: tracing.Step, signature: Signature, batch: int
+) -> None:
+    if step.script is not None:
+        return tracing.check_batch(cell, step, batch)
+    # A step with a custom gradient has no script to replay, but its forward alone has one.
+    with torch.no_grad():
+        try:
+            forward, _ = tracing.current_step(cell, _with_gradients(signature, False))
+        except RuntimeError as error:
+            if isinstance(error, StepError):
+                raise
+            return None  # It cannot run without gradients.
+        return tracing.check_batch(cell, forward, batch)
 
 
 def _graph_step(

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import saved_tensors_hooks
 
+from torch_ext._compat import no_torch_function
 from torch_ext._in_step import StepMode
 from torch_ext.program import refusals, trees
 from torch_ext.program.side_effects import Attribute
@@ -61,6 +63,8 @@ class Script:
 
     def __post_init__(self) -> None:
         self.token_ids = set(map(id, self.tokens))
+        # As an autograd.Function does, whose saving would call the caller's hooks inside a replay.
+        self.switches_grad_mode = len({call.grad_enabled for call in self.calls}) > 1
 
     def replay(self, cell: torch.nn.Module, replay: "Replay | None" = None) -> list[Tensor] | None:
         """The program's operands, or None if the step has changed."""
@@ -71,8 +75,8 @@ class Script:
         except AttributeError:
             return None
         try:
-            if self.is_compiled:
-                with uncompiled():
+            if self.is_compiled or self.switches_grad_mode:
+                with uncompiled() if self.is_compiled else nullcontext(), apart_from_hooks():
                     statics = replay.run(cell)
             else:
                 statics = replay.run(cell)
@@ -82,6 +86,16 @@ class Script:
         if statics is None or sum(map(sys.getrefcount, self.tokens)) > references:
             return None  # or something new keeps one of the step's values
         return statics if list(map(traits, statics)) == self.traits else None
+
+
+def apart_from_hooks() -> saved_tensors_hooks:
+    """Keeps what a replay saves for backward from the caller's hooks, such as checkpointing's."""
+
+    def alias(tensor: Tensor) -> Tensor:
+        with no_torch_function():
+            return tensor.detach()
+
+    return saved_tensors_hooks(alias, alias)
 
 
 class _Changed(BaseException):
