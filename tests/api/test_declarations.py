@@ -59,8 +59,8 @@ def test_every_op_has_a_flop_formula():
     names = {name.partition("::")[2] for name in ours}
     without = {name for name in names if getattr(torch.ops.torch_ext, name) not in flop_registry}
     assert {"gru", "_lstm_backward", "_svdf_frozen", "mask_pack"} <= names - without
-    # A frozen layer's stack declines a counted call, and the others set it up or work on shapes.
-    assert not [n for n in without if not re.search("^_stack_|_prepare$|_shape$", n)]
+    # A stack and a stream decline a counted call, and the others set it up or work on shapes.
+    assert not [n for n in without if not re.search("^_stack_|^_program_|_prepare$|_shape$", n)]
     assert flops(torch_ext.broadcast_to, torch.ones(1), [3]) == 0
 
 
