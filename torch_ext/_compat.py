@@ -345,7 +345,7 @@ _dispatch_mode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
 def count_hooks(module: torch.nn.Module) -> int:
     """In a way that dynamo guards, which by default overlooks a module's first hook."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return sum([len(module.__dict__[kind]) for kind in kinds])
+    return sum([len(super(torch.nn.Module, module).__getattribute__(kind)) for kind in kinds])
 
 
 def stands_for_float(placeholder: Any) -> bool:

@@ -52,12 +52,13 @@ class PreparedCall:
         """Takes each layer's weights. Gives the output, the final states and any further
         sequences, or for one step the states alone."""
         op, way = self.op, route(input, layers[0], states)
+        varies = varying is not None  # torch 2.10 cannot compile a test of a function's truth
         try:
-            if self.number and way == EAGER and not (varying or has_torch_function_unary(input)):
+            if self.number and way == EAGER and not (varies or has_torch_function_unary(input)):
                 results = op.run_stack(self.number, input, *states)
                 if results:  # there are none for unusual tensors
                     return results
-            if varying or len(layers) > 1:
+            if varies or len(layers) > 1:
                 return self._run_each(input, layers, states, varying, dropout)
             args = input, layers[0], states, *self.rest
             if way == TRACED:
@@ -77,8 +78,8 @@ class PreparedCall:
         for layer, weights in enumerate(layers):
             if layer and dropout:
                 values = torch.dropout(values, dropout, True)
-            if varying or self.number:  # the copy in C++ would run all the layers
-                more = varying(layer, values) if varying else {}
+            if varying is not None or self.number:  # the copy in C++ would run all the layers
+                more = {} if varying is None else varying(layer, values)
                 call = PreparedCall(self.op, {**self.options, **more})
             if len(layers) == 1:
                 return call.run(values, layers, states)

@@ -10,6 +10,7 @@ from torch_ext._ops.common import NO_TORCHSCRIPT
 from torch_ext.program import results, running, tracing, trees
 from torch_ext.program.arguments import Arguments
 from torch_ext.program.loop import over_time
+from torch_ext.program.recording import Signature
 from torch_ext.program.refusals import Refusal, StepError
 
 __all__ = ["Recurrent", "StepError"]
@@ -64,7 +65,7 @@ class Recurrent(torch.nn.Module):
         if torch.compiler.is_dynamo_compiling():
             from torch_ext.program import compiled  # it imports dynamo, which takes a second
 
-            return arguments.wrap(*compiled.run(self.cell, arguments, self.reverse))
+            return arguments.wrap(*compiled.run(self, arguments))
         return arguments.wrap(*running.run(self.cell, arguments, self.reverse))
 
     def explain(self, inputs: Any, state: Any) -> str:
@@ -79,6 +80,20 @@ class Recurrent(torch.nn.Module):
 
     def __prepare_scriptable__(self) -> "Recurrent":
         raise RuntimeError(NO_TORCHSCRIPT)
+
+    # A method, since torch 2.10 takes no module as the argument of a constant function.
+    @_compat.constant_when_compiled
+    @_compat.never_compiled
+    def _examine(self, *signature: Any) -> tuple[str, tuple[tuple[str, ...], ...]]:
+        """For dynamo: the refusal, if any, and the attributes that the step sets. Only the cell
+        itself shows its lines, its use of the batch size, and state that it hides."""
+        try:
+            writes = tracing.written_attributes(self.cell, Signature(*signature))
+        except StepError as error:
+            return str(error), ()
+        except (AttributeError, LookupError, RuntimeError, TypeError):
+            return "", ()  # It may need what the compiled code has yet to set on it.
+        return "", tuple(map(tuple, writes))
 
     def _under_transform(self, arguments: Arguments) -> tuple[Any, Any]:
         """torch.func and forward mode need to see each operation, so they get the cell's own."""

@@ -18,7 +18,7 @@ from torch.overrides import handle_torch_function
 
 from torch_ext import _compat, _in_step
 from torch_ext._ops.precision import HALF_TYPES
-from torch_ext.program import results, running, tracing, trees
+from torch_ext.program import results, running, trees
 from torch_ext.program.leaves import Leaves, widened
 from torch_ext.program.recording import Signature
 from torch_ext.program.refusals import StepError
@@ -27,13 +27,14 @@ _call_wrapped, _with_side_effects, _FUNCTION_APPLY = _compat.for_compiled_steps(
 _BATCH = 7_368_787  # a prime, so that each multiple of it in the subgraph is the batch's size
 
 
-def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool) -> running.Ran:
+def run(layer: Any, leaves: Leaves) -> running.Ran:
+    cell, reverse = layer.cell, layer.reverse
     if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
         return running.run(cell, leaves, reverse)
     signature = leaves.graph_signature(cell)
     for module in cell.modules():
         _compat.count_hooks(module)
-    refusal, writes = _examine(cell, *signature)
+    refusal, writes = layer._examine(*signature)
     if refusal:
         raise StepError(refusal)
     _in_step.traced.append(True)
@@ -45,18 +46,6 @@ def run(cell: torch.nn.Module, leaves: Leaves, reverse: bool) -> running.Ran:
         _in_step.traced.pop()
     outputs: list[Tensor] = []
     return trees.flatten(output, outputs), outputs, list(finals)
-
-
-@_compat.constant_when_compiled
-@_compat.never_compiled
-def _examine(cell: torch.nn.Module, *signature: Any) -> tuple[str, tuple[tuple[str, ...], ...]]:
-    """Only the cell itself shows its lines, its use of the batch size, and state that it hides."""
-    try:
-        return "", tuple(map(tuple, tracing.written_attributes(cell, Signature(*signature))))
-    except StepError as error:
-        return str(error), ()
-    except (AttributeError, LookupError, RuntimeError, TypeError):
-        return "", ()  # It may need what the compiled code has yet to set on it.
 
 
 def _body(
