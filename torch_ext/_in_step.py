@@ -14,10 +14,6 @@ traced: list[bool] = []  # not empty while dynamo traces a cell
 
 
 def in_step() -> bool:
-    if traced and is_dynamo_compiling():
-        return True
-    return (
-        any_function_mode()
-        and not is_dynamo_compiling()
-        and any(isinstance(mode, StepMode) for mode in function_modes())
-    )
+    if is_dynamo_compiling():
+        return len(traced) > 0
+    return any_function_mode() and any(isinstance(mode, StepMode) for mode in function_modes())
