@@ -18,6 +18,22 @@ _GATES |= dict.fromkeys(("activations", "clip", "cell_clip", "proj_clip"))
 _TRAINING = {"zoneout": 0.0, "layer_norm_eps": None}
 
 
+def _set_checked(
+    layer: Any,
+    proj_size: int,
+    proj_bias: bool,
+    peephole: bool,
+    coupled: bool,
+    layer_norm: bool | str,
+) -> None:
+    """The settings that decide which parameters a layer or a cell has."""
+    layer.proj_size = checked_size(proj_size, "proj_size", 0)
+    layer.proj_bias = checked_flag(proj_bias, "proj_bias")
+    layer.peephole = checked_flag(peephole, "peephole")
+    layer.coupled = checked_flag(coupled, "coupled")
+    layer.layer_norm = checked_form(layer_norm, [True, "ba"])
+
+
 class LSTM(RecurrentStack):
     """torch.nn.LSTM's arguments, parameters and results, with the options of `torch_ext.lstm`.
 
@@ -40,6 +56,7 @@ class LSTM(RecurrentStack):
         layer_norm_eps: is added to the variance; by default 1e-8 for True, and 1e-5 for "ba".
     """
 
+    coupled: bool
     mode = "LSTM"
     _cell, _op = cells.LSTM, _ops.BY_NAME["lstm"]
     _SETTINGS = {**STACK_SETTINGS, "proj_size": 0, "reverse": False, **_GATES}
@@ -79,13 +96,9 @@ class LSTM(RecurrentStack):
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, reverse
         )
         self.recurrent_dropout = checked_probability(recurrent_dropout, "recurrent_dropout")
-        self.proj_size = checked_size(proj_size, "proj_size", 0)
-        self.proj_bias = checked_flag(proj_bias, "proj_bias")
-        self.peephole = checked_flag(peephole, "peephole")
-        self.coupled = checked_flag(coupled, "coupled")
+        _set_checked(self, proj_size, proj_bias, peephole, coupled, layer_norm)
         self.activations, self.zoneout = activations, zoneout
         self.clip, self.cell_clip, self.proj_clip = clip, cell_clip, proj_clip
-        self.layer_norm = checked_form(layer_norm, [True, "ba"])
         self.layer_norm_eps = layer_norm_eps
         self._create_parameters(device, dtype)
 
@@ -143,12 +156,8 @@ class LSTMCell(RecurrentCell):
         layer_norm_eps: float | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
-        self.proj_size = checked_size(proj_size, "proj_size", 0)
-        self.proj_bias = checked_flag(proj_bias, "proj_bias")
-        self.peephole = checked_flag(peephole, "peephole")
-        self.coupled = checked_flag(coupled, "coupled")
+        _set_checked(self, proj_size, proj_bias, peephole, coupled, layer_norm)
         self.activations, self.zoneout = activations, zoneout
         self.clip, self.cell_clip, self.proj_clip = clip, cell_clip, proj_clip
-        self.layer_norm = checked_form(layer_norm, [True, "ba"])
         self.layer_norm_eps = layer_norm_eps
         self._create_parameters(device, dtype)
