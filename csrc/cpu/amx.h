@@ -82,31 +82,31 @@ TE_INLINE void add_product() {
 
 // One or two strips by all the rows, which must lie evenly spaced and be padded to whole vectors.
 template <Format kFormat, int kStrips>
-class Panel {
+class Multiplier {
  public:
-  explicit Panel(const Tile<float>& tile)
-      : tile_(tile), height_(lesser(tile.rows, kLines)), whole_words_(tile.words & -kLines) {
+  explicit Multiplier(const Panel<float>& panel)
+      : panel_(panel), height_(lesser(panel.rows, kLines)), whole_words_(panel.words & -kLines) {
     // What lies beyond a strip is not zeros, and may not be ours to read.
-    for (int j = 0; whole_words_ < tile.words && j < kStrips; ++j) {
+    for (int j = 0; whole_words_ < panel.words && j < kStrips; ++j) {
       for (int64_t k = 0, word = whole_words_; k < kLines; ++k, ++word) {
-        last_lines_[j][k] = word < tile.words ? load(line(j, word)) : Floats{};
+        last_lines_[j][k] = word < panel.words ? load(line(j, word)) : Floats{};
       }
     }
   }
 
   void multiply() const {
     int row = 0;
-    for (; tile_.rows - row > height_; row += 2 * height_) multiply_bands<2>(row);
-    if (row < tile_.rows) multiply_bands<1>(row);
+    for (; panel_.rows - row > height_; row += 2 * height_) multiply_bands<2>(row);
+    if (row < panel_.rows) multiply_bands<1>(row);
   }
 
  private:
   const float* line(int strip, int64_t word) const {
-    return tile_.strips[strip].data + tile_.b_offset + word * tile_.b_step;
+    return panel_.strips[strip].data + panel_.b_offset + word * panel_.b_step;
   }
 
   // The last band goes back over rows that are done, rather than beyond the end.
-  int band_start(int row) const { return lesser(row, tile_.rows - height_); }
+  int band_start(int row) const { return lesser(row, panel_.rows - height_); }
 
   template <int kBands>
   TE_INLINE void multiply_bands(int row) const {
@@ -114,13 +114,13 @@ class Panel {
       unroll<kBands>([&](auto i)
                          TE_LAMBDA { unroll<kStrips>([&](auto j) TE_LAMBDA { body(i, j); }); });
     };
-    const int64_t a_stride = tile_.a.rows[1] - tile_.a.rows[0];
+    const int64_t a_stride = panel_.a.rows[1] - panel_.a.rows[0];
     const float* a[kBands];
-    for (int i = 0; i < kBands; ++i) a[i] = tile_.a.rows[band_start(row + i * height_)];
+    for (int i = 0; i < kBands; ++i) a[i] = panel_.a.rows[band_start(row + i * height_)];
     each_sum([](auto i, auto j) TE_LAMBDA {
       asm volatile("tilezero %%tmm%c0" : : "n"(2 * i + j));
     });
-    for (int64_t word = 0; word < tile_.words; word += kLines) {
+    for (int64_t word = 0; word < panel_.words; word += kLines) {
       const bool whole = word < whole_words_;
       // Each register is loaded as late as it can be, since a load waits for the last use.
       each_sum([&](auto i, auto j) TE_LAMBDA {
@@ -128,7 +128,7 @@ class Panel {
         if (kStrip == 0) load_tile<4 + kBand>(a[kBand] + word, a_stride);
         if (kBand == 0) {
           load_tile<6 + kStrip>(whole ? line(kStrip, word) : (const float*)last_lines_[kStrip],
-                                whole ? tile_.b_step : kLines);
+                                whole ? panel_.b_step : kLines);
         }
         add_product<kFormat, kBand, kStrip>();
       });
@@ -138,33 +138,33 @@ class Panel {
       store_tile<2 * decltype(i)::value + decltype(j)::value>(sums[i][j]);
     });
     each_sum([&](int i, int j)
-                 TE_LAMBDA { write(row + i * height_, tile_.strips[j], sums[i][j]); });
+                 TE_LAMBDA { write(row + i * height_, panel_.strips[j], sums[i][j]); });
   }
 
   __attribute__((noinline)) void write(int first, const Strip<float> strip,
                                        const Floats* sums) const {
-    const Tile<float> tile = tile_;  // stores cannot alias a copy
+    const Panel<float> panel = panel_;  // stores cannot alias a copy
     const int start = band_start(first), end = start + height_;
     for (int row = first; row < end; ++row) {
       Floats sum = sums[row - start];
       if constexpr (kFormat == Format::kInt8) {
-        sum = __builtin_convertvector((Bits<float>)sum, Floats) * load(strip.data + tile.b_scales) *
-              tile.row_scales[row];
+        sum = __builtin_convertvector((Bits<float>)sum, Floats) *
+              load(strip.data + panel.b_scales) * panel.row_scales[row];
       }
-      float* c = tile.c.rows[row] + tile.c.offset + strip.column;
-      strip.lanes.store(c, tile.accumulate ? strip.lanes.load(c) + sum : sum);
+      float* c = panel.c.rows[row] + panel.c.offset + strip.column;
+      strip.lanes.store(c, panel.accumulate ? strip.lanes.load(c) + sum : sum);
     }
   }
 
-  const Tile<float>& tile_;
+  const Panel<float>& panel_;
   const int height_;
   const int64_t whole_words_;
   Floats last_lines_[kStrips][kLines];
 };
 
 template <Format kFormat, int kStrips>
-void multiply_panel(const Tile<float>& tile) {
-  Panel<kFormat, kStrips>(tile).multiply();
+void multiply_panel(const Panel<float>& panel) {
+  Multiplier<kFormat, kStrips>(panel).multiply();
 }
 
 template <class Dot>

@@ -35,68 +35,84 @@ const Tiles<float>& narrow_tiles(Format format, [[maybe_unused]] int rows, bool 
 
 // Cuts `count` into the fewest pieces of at most `limit`, evenly, since thin tiles run slowly.
 struct EvenPieces {
-  int pieces, small, large_pieces;
-  EvenPieces(int count, int limit)
-      : pieces((count + limit - 1) / limit), small(count / pieces), large_pieces(count % pieces) {}
+  int pieces = 1, small, large_pieces = 0;
+  EvenPieces(unsigned count, unsigned limit) : small(count) {
+    if (count <= limit) return;  // a division is slow beside a short product
+    pieces = (count + limit - 1) / limit;
+    small = count / pieces;
+    large_pieces = count % pieces;
+  }
   int size(int piece) const { return small + (piece < large_pieces); }
   int start(int piece) const { return small * piece + lesser(piece, large_pieces); }
 };
 
-// Fills in `tile` for one panel after another. panel_strips(first strip, width) gives a panel's
-// strips.
+// Fills in `panel` for one after another. panel_strips(first strip, width) gives its strips.
 template <class T, class PanelStrips>
-TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Tile<T> tile, const Operand<T>& b,
+TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Panel<T>& panel, const Operand<T>& b,
                           GemmOptions<T>& options, int widest, const PanelStrips& panel_strips) {
-  const RowList<const T> a = tile.a;
-  const RowList<T> c = tile.c;
-  const float* const scales = tile.row_scales;
+  const RowList<const T> a = panel.a;
+  const RowList<T> c = panel.c;
+  const float* const scales = panel.row_scales;
   const auto entry = [](int height) TE_LAMBDA { return lesser(height, kTileRows) - 1; };
+  const int strips = b.count();
   const EvenPieces heights(rows, tiles.tallest);
-  const EvenPieces widths(b.count(), lesser(widest, tiles.widest[entry(heights.size(0))]));
-  const bool streams = b.step && b.count() * b.words() * kVectorBytes > kCachedBytes;
+  const EvenPieces widths(strips, lesser(widest, tiles.widest[entry(heights.size(0))]));
+  const bool streams =
+      b.step && b.depth * strips > kCachedBytes / kVectorBytes * values_per_word(b.format);
+  const T* ahead[kRowBlock];
+  const auto run_bands = [&](int first, int count, int width) TE_LAMBDA {
+    const int row = heights.start(first), height = heights.size(first);
+    panel.rows = count * height;
+    panel.a.rows = a.rows + row;
+    panel.c.rows = c.rows + row;
+    panel.row_scales = scales ? scales + row : nullptr;
+    panel.ahead = ahead + first;
+    tiles.kernels[entry(height)][width - 1](panel);
+  };
   for (int i = 0; i < widths.pieces; ++i) {
-    const int panel = options.backwards ? widths.pieces - 1 - i : i;
-    const int first = widths.start(panel), width = widths.size(panel);
-    tile.strips = panel_strips(first, width);
-    tile.whole_strips = true;
-    for (int j = 0; j < width; ++j) tile.whole_strips &= tile.strips[j].lanes.whole();
-    for (int band = 0, row = 0; band < heights.pieces; row += heights.size(band++)) {
-      tile.rows = heights.size(band);
-      tile.a.rows = a.rows + row;
-      tile.c.rows = c.rows + row;
-      if (scales) tile.row_scales = scales + row;
+    const int index = options.backwards ? widths.pieces - 1 - i : i;
+    const int first = widths.start(index), width = widths.size(index);
+    panel.strips = panel_strips(first, width);
+    int lanes = 0;
+    for (int j = 0; j < width; ++j)
+      lanes += panel.strips[j].lanes.end - panel.strips[j].lanes.begin;
+    panel.whole_strips = lanes == width * kLanes<T>;
+    for (int band = 0; band < heights.pieces; ++band) {
       // While a panel is in use its bands fetch the next one, a strip each.
       const int next = options.backwards ? first - 1 - band : first + width + band;
-      if (streams && band < width && 0 <= next && next < b.count()) {
-        tile.ahead = b.strips[next].data + tile.b_offset;
+      if (streams && band < width && 0 <= next && next < strips) {
+        ahead[band] = b.strips[next].data + panel.b_offset;
       } else if (Upcoming<T>& upcoming = options.upcoming; upcoming.size > 0) {
-        const int64_t fetched = lesser(upcoming.size, tile.words * tile.b_step);
-        tile.ahead = upcoming.data;
+        const int64_t fetched = lesser(upcoming.size, panel.words * panel.b_step);
+        ahead[band] = upcoming.data;
         upcoming = {upcoming.data + fetched, upcoming.size - fetched};
       } else {
-        tile.ahead = tile.strips[0].data + tile.b_offset;
+        ahead[band] = panel.strips[0].data + panel.b_offset;
       }
-      tiles.kernels[entry(tile.rows)][width - 1](tile);
     }
+    if (heights.large_pieces) run_bands(0, heights.large_pieces, width);
+    run_bands(heights.large_pieces, heights.pieces - heights.large_pieces, width);
   }
+  panel.c = c;
+  panel.row_scales = scales;
 }
 
-// Adds the product over the `values` of the depth, for which tile.a is ready.
+// Adds the product over the `values` of the depth, for which panel.a is ready.
 template <class T>
-__attribute__((noinline)) void pack_panels(const Tiles<T>& tiles, int rows, Tile<T> tile,
+__attribute__((noinline)) void pack_panels(const Tiles<T>& tiles, int rows, Panel<T> panel,
                                            const Operand<T>& b, GemmOptions<T>& options,
                                            Range values) {
-  alignas(64) T panel[kPanelBytes / sizeof(T) + kTileStrips * 2 * kLine<T>];
+  alignas(64) T memory[kPanelBytes / sizeof(T) + kTileStrips * 2 * kLine<T>];
   Strip<T> strips[kTileStrips];
-  const int64_t size = Operand<T>::strip_size(tile.words);
-  tile.b_offset = 0;
-  tile.b_step = kLanes<T>;
-  const int widest = kPanelBytes / (tile.words * kVectorBytes);
-  each_panel(tiles, rows, tile, b, options, widest, [&](int first, int width) {
+  const int64_t size = Operand<T>::strip_size(panel.words);
+  panel.b_offset = 0;
+  panel.b_step = kLanes<T>;
+  const int widest = kPanelBytes / (panel.words * kVectorBytes);
+  each_panel(tiles, rows, panel, b, options, widest, [&](int first, int width) {
     for (int j = 0; j < width; ++j) {
       strips[j] = b.strips[first + j];
-      b.pack_strip(strips[j], values, panel + j * size);
-      strips[j].data = panel + j * size;
+      b.pack_strip(strips[j], values, memory + j * size);
+      strips[j].data = memory + j * size;
     }
     return strips;
   });
@@ -111,24 +127,24 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
   constexpr int kPanelSlab = kPanelBytes / (4 * 64), kScatteredSlab = 16;
   const int longest = b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab;
   const EvenPieces slabs(ceil_div(words, tiles.grain), longest / tiles.grain);
-  Tile<T> tile;
-  tile.c = c;
-  tile.a_step = options.packed_rows ? kLanes<T> : tiles.passes;
-  tile.b_step = b.step;
-  tile.row_scales = scales;
-  tile.b_scales = int64_t(words) * b.step;
+  Panel<T> panel;
+  panel.c = c;
+  panel.a_step = options.packed_rows ? kLanes<T> : tiles.passes;
+  panel.b_step = b.step;
+  panel.row_scales = scales;
+  panel.b_scales = int64_t(words) * b.step;
   for (int slab = 0; slab < slabs.pieces; ++slab) {
     const int64_t first = slabs.start(slab) * tiles.grain;
-    tile.words = lesser(words - first, slabs.size(slab) * tiles.grain);
-    tile.b_offset = first * b.step;
-    tile.accumulate = options.accumulate || slab > 0;
-    const Range values{first * per_word, lesser(b.depth, (first + tile.words) * per_word)};
-    tile.a = ready(first, values);
+    panel.words = lesser(words - first, slabs.size(slab) * tiles.grain);
+    panel.b_offset = first * b.step;
+    panel.accumulate = options.accumulate || slab > 0;
+    const Range values{first * per_word, lesser(b.depth, (first + panel.words) * per_word)};
+    panel.a = ready(first, values);
     if (b.step) {
-      each_panel(tiles, rows, tile, b, options, kTileStrips,
+      each_panel(tiles, rows, panel, b, options, kTileStrips,
                  [&](int strip, int) TE_LAMBDA { return &b.strips[strip]; });
     } else {
-      pack_panels(tiles, rows, tile, b, options, values);
+      pack_panels(tiles, rows, panel, b, options, values);
     }
   }
 }

@@ -66,6 +66,13 @@ TE_INLINE void pin([[maybe_unused]] V& x) {
 #endif
 }
 
+// The same for an integer or an address, so that what is derived from it is not formed long before.
+template <class Scalar>
+TE_INLINE Scalar opaque(Scalar x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 template <class T>
 TE_INLINE Bits<T> first_lanes(int count) {
   Bits<T> index;

@@ -19,15 +19,16 @@ constexpr int widest_tile(int rows) {
 template <class Dot>
 constexpr int kTallestTile = Dot::kMostRows - (widest_tile<Dot>(Dot::kMostRows) == 1);
 
+// Some bands of rows, all of one height, by a few strips.
 template <class T>
-struct Tile {
+struct Panel {
   RowList<const T> a;
   const Strip<T>* strips;
   RowList<T> c;
   int rows;
   int64_t a_step, b_step;
   int64_t b_offset, words;  // the part of the depth to cover
-  const T* ahead;           // this is prefetched at the pace of one strip
+  const T* const* ahead;    // for each band, what it prefetches at the pace of one strip
   bool whole_strips, accumulate;
   // For int8.
   const float* row_scales;
@@ -36,112 +37,147 @@ struct Tile {
 
 // The sums of a tile with a strip that is only partly wanted.
 template <class T>
-TE_RARE void write_lanes(const Tile<T>& tile, int rows, int strips, const Vec<T>* sums) {
+TE_RARE void write_lanes(const Panel<T>& panel, int first, int rows, int strips,
+                         const Vec<T>* sums) {
   for (int j = 0; j < strips; ++j) {
-    const Strip<T> strip = tile.strips[j];
+    const Strip<T> strip = panel.strips[j];
     const auto write = [&](auto lanes) TE_LAMBDA {
       for (int i = 0; i < rows; ++i) {
-        T* c = tile.c.rows[i] + tile.c.offset + strip.column;
+        T* c = panel.c.rows[first + i] + panel.c.offset + strip.column;
         const Vec<T> sum = sums[i * strips + j];
-        lanes.store(c, tile.accumulate ? lanes.load(c) + sum : sum);
+        lanes.store(c, panel.accumulate ? lanes.load(c) + sum : sum);
       }
     };
     strip.lanes.whole() ? write(At<T, true>{0}) : write(strip.lanes);
   }
 }
 
+// With a short depth, what comes before and after a tile's loop takes as long as the loop does.
 template <class Dot, int kRows, int kStrips, class T = typename Dot::Scalar>
-TE_INLINE void multiply_tile(const Tile<T>& tile) {
-  using Word = typename Dot::Word;
-  constexpr int64_t kWordsWorthPrefetching = 24;
-  const T *a[kRows], *b[kStrips];
-  TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = tile.a.rows[i] + tile.a.offset;
-  TE_UNROLL for (int j = 0; j < kStrips; ++j) b[j] = tile.strips[j].data + tile.b_offset;
-  if (kRows > 2 && tile.words >= kWordsWorthPrefetching) {
-    TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-        __builtin_prefetch(tile.c.rows[i] + tile.c.offset + tile.strips[j].column, 1);
-      }
-    }
-  }
-  typename Dot::Sum totals[kRows][kStrips] = {};
-  if constexpr (Dot::kFormat == Format::kInt8) {
-    // The first slab takes back what A's offset adds to them all.
-    if (Dot::kOffset != 0 && tile.b_offset == 0) {
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-        const Words start =
-            (Words)load(b[j] + tile.b_scales + tile.b_step) * -std::uint32_t(Dot::kOffset);
-        TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = start;
-      }
-    }
-  }
-  const int64_t a_step = tile.a_step, b_step = tile.b_step, end = tile.words * b_step;
-  const std::uintptr_t ahead = std::uintptr_t(tile.ahead);
-  int64_t k = 0, line = 0;
-  do {
-    if (kRows > 2) __builtin_prefetch((const void*)(ahead + line * sizeof(T)), 0, 2);
-    TE_UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
-      Vec<T> b_line[kStrips];
-      if (kRows > 1) {
-        if (pass > 0) asm("" : "+r"(line));  // loading again is cheaper than keeping
-        TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-          b_line[j] = Dot::unpack(load(b[j] + line), pass);
-          if (kRows <= 3) pin(b_line[j]);  // or GCC loads it again for each row
-        }
-      }
-      TE_UNROLL for (int i = 0; i < kRows; ++i) {
-        Word word;
-        std::memcpy(&word, a[i] + k + pass, sizeof word);
-        const Vec<Word> words = word - Vec<Word>{};
-        TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-          Dot::add(totals[i][j], words,
-                   kRows > 1 ? b_line[j] : Dot::unpack(load(b[j] + line), pass));
-        }
-      }
-    }
-    k += a_step;
-    line += b_step;
-  } while (line != end);
+class Tile {
+ public:
+  TE_INLINE Tile(const Panel<T>& panel, int first_row) : panel_(panel), first_(first_row) {}
 
-  Vec<T> sums[kRows][kStrips];
-  TE_UNROLL for (int i = 0; i < kRows; ++i) {
+  TE_INLINE void multiply(const T* ahead) const {
+    constexpr int64_t kWordsWorthPrefetching = 24;
+    if (kRows > 2 && panel_.words >= kWordsWorthPrefetching) {
+      each_result([](int, int, T* c) TE_LAMBDA { __builtin_prefetch(c, 1); });
+    }
+    Totals totals = {};
+    if constexpr (Dot::kFormat == Format::kInt8) take_back_offset(totals);
+    add_products(totals, ahead);
+    write(totals);
+  }
+
+ private:
+  using Totals = typename Dot::Sum[kRows][kStrips];
+
+  // Calls body(row, strip, address).
+  template <class Body>
+  TE_INLINE void each_result(const Body& body) const {
+    int64_t columns[kStrips];  // in bytes
     TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-      pin(totals[i][j]);
-      if constexpr (Dot::kFormat == Format::kInt8) {
-        sums[i][j] = __builtin_convertvector((Bits<float>)totals[i][j], Floats) *
-                     load(tile.strips[j].data + tile.b_scales) * (tile.row_scales[i] / Dot::kGain);
-      } else {
-        sums[i][j] = totals[i][j];
+      columns[j] = opaque((panel_.strips[j].column + panel_.c.offset) * sizeof(T));
+    }
+    T* const* const rows = panel_.c.rows + first_;
+    TE_UNROLL for (int i = 0; i < kRows; ++i) {
+      char* const c = opaque((char*)rows[i]);
+      TE_UNROLL for (int j = 0; j < kStrips; ++j) body(i, j, (T*)(c + columns[j]));
+    }
+  }
+
+  // The first slab does so for them all.
+  TE_INLINE void take_back_offset(Totals& totals) const {
+    if (Dot::kOffset == 0 || panel_.b_offset != 0) return;
+    TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+      const Words sums = (Words)load(panel_.strips[j].data + panel_.b_scales + panel_.b_step);
+      TE_UNROLL for (int i = 0; i < kRows; ++i) totals[i][j] = sums * -std::uint32_t(Dot::kOffset);
+    }
+  }
+
+  TE_INLINE void add_products(Totals& totals, const T* ahead) const {
+    using Word = typename Dot::Word;
+    // The loop counts up to zero, and its steps stay in memory, or it runs out of registers.
+    const volatile int64_t a_step = panel_.a_step, b_step = panel_.b_step;
+    const int64_t end = panel_.words * panel_.b_step;
+    const T *a[kRows], *b[kStrips];
+    TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = panel_.a.rows[first_ + i];
+    TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+      b[j] = opaque(panel_.strips[j].data + panel_.b_offset + end);
+    }
+    const std::uintptr_t fetched = std::uintptr_t(ahead) + end * sizeof(T);
+    int64_t k = panel_.a.offset, line = -end;
+    do {
+      if (kRows > 2) __builtin_prefetch((const void*)(fetched + line * sizeof(T)), 0, 2);
+      TE_UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
+        Vec<T> b_line[kStrips];
+        if (kRows > 1) {
+          if (pass > 0) line = opaque(line);  // loading again is cheaper than keeping
+          TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+            b_line[j] = Dot::unpack(load(b[j] + line), pass);
+            if (kRows <= 3) pin(b_line[j]);  // or GCC loads it again for each row
+          }
+        }
+        TE_UNROLL for (int i = 0; i < kRows; ++i) {
+          Word word;
+          std::memcpy(&word, a[i] + k + pass, sizeof word);
+          const Vec<Word> words = word - Vec<Word>{};
+          TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+            Dot::add(totals[i][j], words,
+                     kRows > 1 ? b_line[j] : Dot::unpack(load(b[j] + line), pass));
+          }
+        }
+      }
+      k += a_step;
+      line += b_step;
+    } while (line != 0);
+  }
+
+  TE_INLINE void write(Totals& totals) const {
+    Vec<T> sums[kRows][kStrips];
+    TE_UNROLL for (int i = 0; i < kRows; ++i) {
+      TE_UNROLL for (int j = 0; j < kStrips; ++j) {
+        pin(totals[i][j]);
+        if constexpr (Dot::kFormat == Format::kInt8) {
+          sums[i][j] = __builtin_convertvector((Bits<float>)totals[i][j], Floats) *
+                       load(panel_.strips[j].data + panel_.b_scales) *
+                       (panel_.row_scales[first_ + i] / Dot::kGain);
+        } else {
+          sums[i][j] = totals[i][j];
+        }
       }
     }
-  }
-  if (!tile.whole_strips) {
-    Vec<T> copy[kRows * kStrips];
-    TE_UNROLL for (int i = 0; i < kRows * kStrips; ++i) copy[i] = sums[i / kStrips][i % kStrips];
-    return write_lanes(tile, kRows, kStrips, copy);
-  }
-  int64_t columns[kStrips];
-  TE_UNROLL for (int j = 0; j < kStrips; ++j) columns[j] = tile.strips[j].column + tile.c.offset;
-  if (tile.accumulate) {
-    TE_UNROLL for (int i = 0; i < kRows; ++i) {
-      TE_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] += load(tile.c.rows[i] + columns[j]);
+    if (!panel_.whole_strips) {
+      Vec<T> copy[kRows * kStrips];
+      TE_UNROLL for (int i = 0; i < kRows * kStrips; ++i) copy[i] = sums[i / kStrips][i % kStrips];
+      return write_lanes(panel_, first_, kRows, kStrips, copy);
     }
+    if (panel_.accumulate)
+      each_result([&](int i, int j, T* c) TE_LAMBDA { sums[i][j] += load(c); });
+    each_result([&](int i, int j, T* c) TE_LAMBDA { store(c, sums[i][j]); });
   }
-  TE_UNROLL for (int i = 0; i < kRows; ++i) {
-    T* c = tile.c.rows[i];
-    TE_UNROLL for (int j = 0; j < kStrips; ++j) store(c + columns[j], sums[i][j]);
+
+  const Panel<T>& panel_;
+  const int first_;
+};
+
+template <class Dot, int kRows, int kStrips, class T = typename Dot::Scalar>
+TE_INLINE void multiply_tiles(const Panel<T>& panel) {
+  const T* const* ahead = panel.ahead;
+  for (int row = 0; row < panel.rows; row += kRows) {
+    Tile<Dot, kRows, kStrips>(panel, row).multiply(*ahead++);
   }
 }
 
 template <class Dot, int kRows, int kStrips>
-TE_EXTENDED __attribute__((flatten)) void extended_tile(const Tile<float>& tile) {
-  multiply_tile<Dot, kRows, kStrips>(tile);
+TE_EXTENDED __attribute__((flatten)) void extended_tiles(const Panel<float>& panel) {
+  multiply_tiles<Dot, kRows, kStrips>(panel);
 }
 
 // A dot's tiles, and what the loops around them need to know of it.
 template <class T>
 struct Tiles {
-  using Kernel = void (*)(const Tile<T>&);
+  using Kernel = void (*)(const Panel<T>&);
   // By rows, then strips. The last rows' entries serve any taller tile too.
   Kernel kernels[kTileRows][kTileStrips];
   int widest[kTileRows];
@@ -157,9 +193,9 @@ constexpr typename Tiles<typename Dot::Scalar>::Kernel tile_kernel() {
   if constexpr (kRows > kTallestTile<Dot> || kStrips > widest_tile<Dot>(kRows)) {
     return nullptr;
   } else if constexpr (Dot::kExtended) {
-    return extended_tile<Dot, kRows, kStrips>;
+    return extended_tiles<Dot, kRows, kStrips>;
   } else {
-    return multiply_tile<Dot, kRows, kStrips>;
+    return multiply_tiles<Dot, kRows, kStrips>;
   }
 }
 
