@@ -31,8 +31,9 @@ NVCC_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if shutil.which(CXX[0]) and subprocess.check_output([*CXX, "-dumpmachine"]).startswith(b"x86_64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
+    INSTRUCTION_SETS["avx512"] = [f"-mavx512{part}" for part in ("f", "dq", "vl", "bw")]
+    INSTRUCTION_SETS["avx512"] += INSTRUCTION_SETS["avx2"]
 
 CPU_CHOICE = os.environ.get("TORCH_EXT_CPU", "").replace(",", " ").split() or [*INSTRUCTION_SETS]
 if not INSTRUCTION_SETS.keys() >= set(CPU_CHOICE):

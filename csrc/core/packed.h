@@ -18,8 +18,13 @@ constexpr int values_per_word(Format format) {
   return format == Format::kInt8 ? 4 : format == Format::kBFloat16 ? 2 : 1;
 }
 
+// Without a division by a variable, which is slow beside a short product.
+inline int64_t words_of(Format format, int64_t depth) {
+  return (depth + values_per_word(format) - 1) >> values_per_word(format) / 2;
+}
+
 inline int64_t packed_lines(Format format, int64_t depth) {
-  return ceil_div(depth, values_per_word(format)) + (format == Format::kInt8 ? 2 : 0);
+  return words_of(format, depth) + (format == Format::kInt8 ? 2 : 0);
 }
 
 }  // namespace torch_ext

@@ -66,11 +66,29 @@ struct Units : RowGroup<Row> {
   template <class Body>
   TE_INLINE void each(int width, const Body& body) const {
     const Range units = this->share.template units<T>(width);
-    for (int i = 0; i < this->count; ++i) {
-      const Row row = this->rows[i];
-      Lanes<T>::each(units, [&](auto at) TE_LAMBDA {
-        body(RecordUnit<T, Row, decltype(at)>{this->plan, this->weights, row, at, width});
-      });
+    const auto each_of_rows = [&](int64_t begin, int64_t end, auto at) TE_LAMBDA {
+      // Neither loop is empty, so what they read of the plan is read before them.
+      const Row* next = this->rows;
+      do {
+        const Row row = *next;
+        at.index = begin;
+        do {
+          body(RecordUnit<T, Row, decltype(at)>{this->plan, this->weights, row, at, width});
+        } while ((at.index += kLanes<T>) < end);
+      } while (++next != this->rows + this->count);
+    };
+    const int rest = units.size() % kLanes<T>;
+    const int64_t cut = units.end - rest;
+    if constexpr (sizeof(T) == 4) {
+      if (units.begin < cut) each_of_rows(units.begin, cut, UnitVector<T, true>{});
+      if (rest) each_of_rows(cut, cut, UnitVector<T, false>{{0, rest}});
+    } else {
+      for (int i = 0; i < this->count; ++i) {
+        Lanes<T>::each(units, [&](auto at) TE_LAMBDA {
+          body(RecordUnit<T, Row, decltype(at)>{this->plan, this->weights, this->rows[i], at,
+                                                width});
+        });
+      }
     }
   }
 

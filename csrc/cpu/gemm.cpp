@@ -12,8 +12,7 @@ constexpr int64_t kPanelBytes = 64 << 10, kPreparedBytes = 72 << 10;  // both ar
 
 bool takes_amx(Format format, int64_t rows, int64_t depth) {
   const bool is_narrow = format == Format::kBFloat16 || format == Format::kInt8;
-  return is_narrow && amx::is_worth_it(format, rows, ceil_div(depth, values_per_word(format))) &&
-         may_use_amx();
+  return is_narrow && amx::is_worth_it(format, rows, words_of(format, depth)) && may_use_amx();
 }
 
 // The tiles of vectors.
@@ -34,16 +33,18 @@ const Tiles<float>& narrow_tiles(Format format, [[maybe_unused]] int rows, bool 
 }
 
 // Cuts `count` into the fewest pieces of at most `limit`, evenly, since thin tiles run slowly.
+// They are whole multiples of `grain`, so the last one may reach beyond the end.
 struct EvenPieces {
-  int pieces = 1, small, large_pieces = 0;
-  EvenPieces(unsigned count, unsigned limit) : small(count) {
-    if (count <= limit) return;  // a division is slow beside a short product
-    pieces = (count + limit - 1) / limit;
-    small = count / pieces;
+  int pieces = 1, small, large_pieces = 0, grain;
+  EvenPieces(unsigned count, unsigned limit, unsigned grain = 1) : small(count), grain(grain) {
+    if (count + grain - 1 <= limit) return;  // a division is slow beside a short product
+    count = (count + grain - 1) / grain;
+    pieces = (count + limit / grain - 1) / (limit / grain);
+    small = count / pieces * grain;
     large_pieces = count % pieces;
   }
-  int size(int piece) const { return small + (piece < large_pieces); }
-  int start(int piece) const { return small * piece + lesser(piece, large_pieces); }
+  int size(int piece) const { return small + (piece < large_pieces) * grain; }
+  int start(int piece) const { return small * piece + lesser(piece, large_pieces) * grain; }
 };
 
 // Fills in `panel` for one after another. panel_strips(first strip, width) gives its strips.
@@ -57,8 +58,8 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Panel<T>& panel, cons
   const int strips = b.count();
   const EvenPieces heights(rows, tiles.tallest);
   const EvenPieces widths(strips, lesser(widest, tiles.widest[entry(heights.size(0))]));
-  const bool streams =
-      b.step && b.depth * strips > kCachedBytes / kVectorBytes * values_per_word(b.format);
+  const bool streams = b.step && strips * b.words() * kVectorBytes > kCachedBytes;
+  const bool fetches = streams || options.upcoming.size > 0;
   const T* ahead[kRowBlock];
   const auto run_bands = [&](int first, int count, int width) TE_LAMBDA {
     const int row = heights.start(first), height = heights.size(first);
@@ -66,29 +67,20 @@ TE_INLINE void each_panel(const Tiles<T>& tiles, int rows, Panel<T>& panel, cons
     panel.a.rows = a.rows + row;
     panel.c.rows = c.rows + row;
     panel.row_scales = scales ? scales + row : nullptr;
-    panel.ahead = ahead + first;
+    panel.ahead = fetches ? ahead + first : nullptr;
     tiles.kernels[entry(height)][width - 1](panel);
   };
   for (int i = 0; i < widths.pieces; ++i) {
     const int index = options.backwards ? widths.pieces - 1 - i : i;
     const int first = widths.start(index), width = widths.size(index);
     panel.strips = panel_strips(first, width);
-    int lanes = 0;
-    for (int j = 0; j < width; ++j)
-      lanes += panel.strips[j].lanes.end - panel.strips[j].lanes.begin;
-    panel.whole_strips = lanes == width * kLanes<T>;
-    for (int band = 0; band < heights.pieces; ++band) {
+    panel.whole_strips = first + width <= b.whole_strips;
+    for (int band = 0; fetches && band < heights.pieces; ++band) {
       // While a panel is in use its bands fetch the next one, a strip each.
       const int next = options.backwards ? first - 1 - band : first + width + band;
-      if (streams && band < width && 0 <= next && next < strips) {
-        ahead[band] = b.strips[next].data + panel.b_offset;
-      } else if (Upcoming<T>& upcoming = options.upcoming; upcoming.size > 0) {
-        const int64_t fetched = lesser(upcoming.size, panel.words * panel.b_step);
-        ahead[band] = upcoming.data;
-        upcoming = {upcoming.data + fetched, upcoming.size - fetched};
-      } else {
-        ahead[band] = panel.strips[0].data + panel.b_offset;
-      }
+      ahead[band] = streams && band < width && 0 <= next && next < strips
+                        ? b.strips[next].data + panel.b_offset
+                        : options.upcoming.take(panel.words * panel.b_step);
     }
     if (heights.large_pieces) run_bands(0, heights.large_pieces, width);
     run_bands(heights.large_pieces, heights.pieces - heights.large_pieces, width);
@@ -126,16 +118,16 @@ TE_INLINE void each_slab(const Tiles<T>& tiles, int rows, const Operand<T>& b, R
   const int per_word = values_per_word(b.format), words = b.words();
   constexpr int kPanelSlab = kPanelBytes / (4 * 64), kScatteredSlab = 16;
   const int longest = b.scattered ? kScatteredSlab : b.step ? tiles.slab : kPanelSlab;
-  const EvenPieces slabs(ceil_div(words, tiles.grain), longest / tiles.grain);
+  const EvenPieces slabs(words, longest, tiles.grain);
   Panel<T> panel;
   panel.c = c;
-  panel.a_step = options.packed_rows ? kLanes<T> : tiles.passes;
+  panel.a_step = options.word_step ? options.word_step : tiles.passes;
   panel.b_step = b.step;
   panel.row_scales = scales;
   panel.b_scales = int64_t(words) * b.step;
   for (int slab = 0; slab < slabs.pieces; ++slab) {
-    const int64_t first = slabs.start(slab) * tiles.grain;
-    panel.words = lesser(words - first, slabs.size(slab) * tiles.grain);
+    const int64_t first = slabs.start(slab);
+    panel.words = lesser(words - first, slabs.size(slab));
     panel.b_offset = first * b.step;
     panel.accumulate = options.accumulate || slab > 0;
     const Range values{first * per_word, lesser(b.depth, (first + panel.words) * per_word)};
@@ -174,18 +166,18 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
   const int64_t words = lesser(b.words(), tiles.slab) * tiles.passes;
   const int stride = (ceil_div(words, kLine<float>) | 1) * kLine<float>;
   // Packed rows go a whole strip at a time.
-  const int grain = options.packed_rows ? kLanes<float> : 1;
-  const EvenPieces groups(ceil_div(rows, grain), std::size(memory) / stride / grain);
+  const EvenPieces groups(rows, unsigned(std::size(memory)) / stride,
+                          options.word_step ? kLanes<float> : 1);
   const float* const scaled = b.format == Format::kInt8 ? scales : nullptr;
-  for (int i = 0; i < groups.size(0) * grain; ++i) prepared[i] = memory + i * stride;
+  for (int i = 0; i < groups.size(0); ++i) prepared[i] = memory + i * stride;
   for (int group = 0; group < groups.pieces; ++group) {
-    const int count = lesser(groups.size(group) * grain, rows - groups.start(group) * grain);
+    const int count = lesser(groups.size(group), rows - groups.start(group));
     if (scaled) int8_scales(count, a.rows, a.offset, b.depth, b.column_scales, scales);
     each_slab(tiles, count, b, c, options, scaled, [&](int64_t first, Range values) {
       const RowList<const float> slab{a.rows, a.offset + values.begin};
-      if (options.packed_rows) {
+      if (options.word_step) {
         amx::transpose_packed_rows(count, {a.rows, a.offset + first * kLanes<float>},
-                                   ceil_div(values.size(), values_per_word(b.format)), prepared);
+                                   words_of(b.format, values.size()), prepared);
       } else if (b.column_scales) {
         prepare_scaled(tiles, count, slab, values.size(), b.column_scales + values.begin, scales,
                        prepared);
@@ -253,12 +245,12 @@ void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
                                rows, a, b, c, options);
       }
 #endif
-      tiles = &narrow_tiles(b.format, rows, options.packed_rows);
-      if (!options.packed_rows) return multiply_narrow(*tiles, rows, a, b, c, options);
+      tiles = &narrow_tiles(b.format, rows, options.word_step);
+      if (!options.word_step) return multiply_narrow(*tiles, rows, a, b, c, options);
     }
   }
   each_slab(*tiles, rows, b, c, options, nullptr, [&](int64_t first, Range) {
-    return RowList<const T>{a.rows, a.offset + first * (options.packed_rows ? kLanes<T> : 1)};
+    return RowList<const T>{a.rows, a.offset + first * greater(1, options.word_step)};
   });
 }
 

@@ -25,14 +25,22 @@ template <class T>
 struct Upcoming {
   const T* data = nullptr;
   int64_t size = 0;
+
+  // The next `count` values, or null once none are left.
+  const T* take(int64_t count) {
+    if (size == 0) return nullptr;
+    count = lesser(count, size);
+    size -= count;
+    return std::exchange(data, data + count);
+  }
 };
 
 template <class T>
 struct GemmOptions {
   bool accumulate = false;
-  // The rows of A are the lanes of some strips in B's format, in order. More than four rows
-  // start at a strip's first lane.
-  bool packed_rows = false;
+  // If not zero, A is in B's format already, and each row has its words this far apart. Narrow rows
+  // are then the lanes of some strips, in order, and more than four start at a strip's first lane.
+  int64_t word_step = 0;
   Upcoming<T> upcoming = {};
   // Reads B from its end, which changes no result. If a time loop does so on every other step, each
   // product starts with the part of B that the last one left in cache.

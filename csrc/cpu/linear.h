@@ -4,6 +4,8 @@
 #include <functional>
 
 #include "cpu/gemm.h"
+#include "cpu/jobs.h"
+#include "cpu/scratch.h"
 
 namespace torch_ext::cpu {
 
@@ -22,17 +24,39 @@ template <class T>
 void apply_weight(Precision precision, int64_t rows, const RowMatrix<const T>& in, const T* weight,
                   const RowMatrix<T>& out);
 
-// d_in (+)= d_out weight.
+inline int threads_for_product(Format format, int64_t rows, int64_t columns, int64_t depth) {
+  return threads_for(double(rows) * columns * depth / values_per_word(format), kMultiplyAddGrain);
+}
+
+// A weight[depth][width], for the gradient of the `rows` in all that it was applied to.
 template <class T>
-void apply_transposed(Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
-                      const T* weight, const RowMatrix<T>& d_in, bool accumulate);
+struct Transposed {
+  // `crew` packs it, if there are enough rows to repay that.
+  Transposed(Crew crew, Precision precision, int64_t rows, const T* weight, int64_t depth,
+             int64_t width);
+
+  const T* weight;
+  std::shared_ptr<Operand<T>> packed;
+  Scratch<T> memory;
+};
+
+template <class T>
+struct GradientTerm {
+  RowMatrix<const T> d_out;
+  const Transposed<T>* weight;
+};
+
+// d_in (+)= the sum of each term's d_out weight. The terms must last until the jobs have run.
+template <class T>
+void input_gradient(Crew crew, int64_t rows, const GradientTerm<T>* terms, int count,
+                    const RowMatrix<T>& d_in, bool accumulate);
 
 // d_weight (+)= d_out^T in.
 template <class T>
-void weight_gradient(Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
+void weight_gradient(Crew crew, Precision precision, int64_t rows, const RowMatrix<const T>& d_out,
                      const RowMatrix<const T>& in, T* d_weight, bool accumulate);
 
-// The same on the calling thread, for some `rows` and some of d_out's `units`.
+// The same at once, on the calling thread, for some `rows` and some of d_out's `units`.
 template <class T>
 void add_weight_gradient(Format format, Range rows, Range units, const RowMatrix<const T>& d_out,
                          const RowMatrix<const T>& in, T* d_weight, bool accumulate);

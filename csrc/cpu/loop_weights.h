@@ -61,6 +61,7 @@ class ForwardWeights : public LoopWeights<T> {
                                      product.first_row,
                                      Columns(product.blocks, product.block, units), product.depth);
       }
+      if (call.precision.packed) join_inputs(plan);
     }
     const int64_t rows = ceil_div(schedule.sequences(), division.slices);
     if (call.precision.packed || schedule.steps() * rows < kRowsWorthPacking) return;
@@ -76,6 +77,15 @@ class ForwardWeights : public LoopWeights<T> {
   }
 
  private:
+  // As one product, parts of one weight share the rounding of their rows.
+  void join_inputs(const Plan& plan) {
+    Operand<T>* const inputs = &this->operands_.end()[-plan.inputs.size];
+    for (int i = 1; i < plan.inputs.size; ++i) {
+      if (plan.inputs[i].weight != plan.inputs[0].weight) continue;
+      inputs[0].join(inputs[i], plan.inputs[i].target - plan.inputs[0].target);
+    }
+  }
+
   // A matrix is packed whole if a slice uses it again, and it fits the scratch that is kept between
   // calls or is used often enough to repay fresh pages. Otherwise its products pack a panel at a
   // time.

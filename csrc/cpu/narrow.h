@@ -1,6 +1,8 @@
 // From floats to the narrow types that products take.
 #pragma once
 
+#include <iterator>
+
 #include "cpu/simd.h"
 
 namespace torch_ext::cpu {
@@ -62,25 +64,33 @@ inline void int8_scales(int rows, const float* const* row, int64_t offset, int64
   constexpr std::int32_t kLeast = 0x0d000000;  // 2^-101, whose scale still has an inverse
   using Signed = Bits<float>;                  // magnitudes order as their bits do, NaN last
   const auto larger = [](Signed a, Signed b) TE_LAMBDA { return a > b ? a : b; };
-  const auto most_by_lane = [&](int i) TE_LAMBDA {
-    Signed most = Signed{} + kLeast;
+  // The greatest magnitudes, lane by lane, of the rows from `first` on. The last row fills them up.
+  const auto most_by_lane = [&](int first, auto& most) TE_LAMBDA {
+    const float* own[sizeof most / sizeof most[0]];
+    TE_UNROLL for (size_t i = 0; i < std::size(own); ++i) {
+      own[i] = row[lesser(first + i, rows - 1)] + offset;
+      most[i] = Signed{} + kLeast;
+    }
     each_vector<float>({0, depth}, [&](auto at) TE_LAMBDA {
-      Floats x = at.load(row[i] + offset);
-      if (column_scales) x *= at.load(column_scales);
-      most = larger(most, (Signed)((Words)x & kMagnitude));
+      const auto take = [&](const auto& scaled) TE_LAMBDA {
+        TE_UNROLL for (size_t i = 0; i < std::size(own); ++i) {
+          most[i] = larger(most[i], (Signed)((Words)scaled(at.load(own[i])) & kMagnitude));
+        }
+      };
+      if (!column_scales) return take([](Floats x) TE_LAMBDA { return x; });
+      take([factor = at.load(column_scales)](Floats x) TE_LAMBDA { return x * factor; });
     });
-    return most;
   };
   int first = 0;
   for (; rows - first > kLanes<float> / 4; first += kLanes<float>) {
     Signed square[kLanes<float>];
-    for (int i = 0; i < kLanes<float>; ++i)
-      square[i] = first + i < rows ? most_by_lane(first + i) : Signed{};
+    most_by_lane(first, square);
     store(scales + first, (Floats)fold_each<std::int32_t>(square, larger) * (1.f / 127));
   }
   for (; first < rows; ++first) {
-    scales[first] =
-        ((Floats)fold_lanes<std::int32_t>(most_by_lane(first), larger))[0] * (1.f / 127);
+    Signed most[1];
+    most_by_lane(first, most);
+    scales[first] = ((Floats)fold_lanes<std::int32_t>(most[0], larger))[0] * (1.f / 127);
   }
 }
 

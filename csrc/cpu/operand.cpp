@@ -1,5 +1,7 @@
 #include "cpu/operand.h"
 
+#include <algorithm>
+
 #include "cpu/narrow.h"
 
 namespace torch_ext::cpu {
@@ -38,20 +40,52 @@ Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
   }
   if (matrix && !step) weight_ = matrix + first_row * row_stride;
   if (units == 0) return;
+  const auto strip_at = [&](int64_t row, LaneRange<T> lanes) TE_LAMBDA {
+    const int64_t within = row & (kPackedRows - 1);
+    const int64_t start = step ? (row - within) * lines + within : row * row_stride;
+    return Strip<T>{matrix ? matrix + start : nullptr, row - first_row, lanes};
+  };
   strips.resize(columns.blocks * (ceil_div(units, kLanes<T>) + precision.packed));
   Strip<T>* strip = strips.data();
   for (int block = 0; block < columns.blocks; ++block) {
     const int64_t begin = first_row + block * columns.block + columns.units.begin;
+    const int64_t end = begin + units;
     // A matrix that comes packed has its own bounds between strips.
-    for (int64_t row = step ? begin & -kLanes<T> : begin; row < begin + units; row += kLanes<T>) {
-      const int64_t within = row & (kPackedRows - 1);
-      const T* data =
-          !matrix ? nullptr : matrix + (step ? (row - within) * lines + within : row * row_stride);
-      const int first_lane = greater(0, begin - row), end = lesser(kLanes<T>, begin + units - row);
-      *strip++ = {data, row - first_row, {first_lane, end}};
+    int64_t row = step ? begin & -kLanes<T> : begin;
+    if (row < begin) {
+      *strip++ = strip_at(row, {int(begin - row), int(lesser(kLanes<T>, end - row))});
+      row += kLanes<T>;
     }
+    for (; row + kLanes<T> <= end; row += kLanes<T>, ++whole_strips) {
+      *strip++ = strip_at(row, {0, kLanes<T>});
+    }
+    if (row < end) *strip++ = strip_at(row, {0, int(end - row)});
   }
   strips.resize(strip - strips.data());
+  if (whole_strips < count()) put_whole_strips_first();
+}
+
+template <class T>
+void Operand<T>::put_whole_strips_first() {
+  const auto is_whole = [](const Strip<T>& strip) { return strip.lanes.whole(); };
+  whole_strips = std::partition(strips.begin(), strips.end(), is_whole) - strips.begin();
+}
+
+template <class T>
+void Operand<T>::keep_columns(Range columns) {
+  const auto is_others = [&](const Strip<T>& strip) {
+    return strip.column < columns.begin || strip.column >= columns.end;
+  };
+  strips.erase(std::remove_if(strips.begin(), strips.end(), is_others), strips.end());
+  put_whole_strips_first();
+}
+
+template <class T>
+void Operand<T>::join(Operand& other, int64_t shift) {
+  for (Strip<T>& strip : other.strips) strip.column += shift;
+  strips.insert(strips.end(), other.strips.begin(), other.strips.end());
+  other.strips.clear();
+  put_whole_strips_first();
 }
 
 template <class T>

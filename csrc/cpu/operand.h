@@ -49,6 +49,7 @@ class Operand {
   bool scattered = false;            // whether those words lie far apart
   const T* column_scales = nullptr;  // of a packed int8 weight, along the depth; null if all are 1
   std::vector<Strip<T>> strips;
+  int64_t whole_strips = 0;  // these come first, since one partial strip slows a whole panel
 
   Operand() = default;
 
@@ -64,7 +65,13 @@ class Operand {
   // Some units of weight[depth][width], read where they lie. The width must fill a vector.
   static Operand rows_in_place(const T* weight, int64_t depth, int64_t width, Range units);
 
-  int64_t words() const { return ceil_div(depth, values_per_word(format)); }
+  // Drops the strips that start outside these.
+  void keep_columns(Range columns);
+
+  // Takes over other rows of the same packed weight, whose columns start `shift` after its own.
+  void join(Operand& other, int64_t shift);
+
+  int64_t words() const { return words_of(format, depth); }
   int64_t count() const { return strips.size(); }
   int64_t packed_size() const { return count() * strip_size(words()); }
 
@@ -95,6 +102,7 @@ class Operand {
   void pack_strip(const Strip<T>& strip, Range values, T* to) const;
 
  private:
+  void put_whole_strips_first();
   void pack_some_rows(Range some_strips, int64_t first, int count, const T* const* rows) const;
 
   const T* weight_ = nullptr;  // column 0

@@ -1,13 +1,8 @@
 // The backward time loop fills a gradient row per step, a span of steps at a time. Large products
 // over a span's rows then add to the gradients of the input and the weights.
-#include <algorithm>
-
 #include "cpu/flags.h"
-#include "cpu/gradient_rows.h"
-#include "cpu/linear.h"
-#include "cpu/padding.h"
 #include "cpu/slice.h"
-#include "cpu/sums.h"
+#include "cpu/span_products.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -105,7 +100,7 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
       this->fetch_shared(from, group.size(), product.width());
       multiply<T>(
           group.size(), {from}, operand, {to},
-          {accumulates && !drops, /*packed_rows=*/false,
+          {accumulates && !drops, /*word_step=*/0,
            stage == 0 ? following_records(t, group) : Upcoming<T>{}, /*backwards=*/t % 2 == 0});
       for (int i = 0; drops && i < group.size(); ++i) {
         drop(destination(group.begin + i), to[i], this->dropout_row(group.begin + i),
@@ -130,15 +125,22 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   }
 
   __attribute__((noinline)) void apply_cell(int64_t t, int stage, Range span, int member) const {
+    StepRows<const char> d_outputs[kMaxStates];
+    TE_UNROLL for (int part = 0; part < kMaxStates; ++part) {
+      d_outputs[part] = this->state_rows(io_.d_outputs[part], part, t);
+    }
+    const auto zoneout = this->zoneout_rows(t);
+    const T* const records = this->saved_record(t, 0);
+    T* const gradients = gradient(span, t, 0);
     this->run_cell(t, stage, member, [&](int64_t rank, BackwardRow<T>& row) TE_LAMBDA {
       const int64_t b = schedule.sequence(rank);
-      row.record = this->saved_record(t, rank);
-      row.gradient = gradient(span, t, rank);
+      row.record = records + rank * plan.record_width;
+      row.gradient = gradients + rank * gradients_.stride();
       row.carry = carry(rank);
       TE_UNROLL for (int part = 0; part < kMaxStates; ++part) {
-        row.d_outputs[part] = call.step_row(io_.d_outputs[part], part, direction, b, t);
+        row.d_outputs[part] = d_outputs[part][b];
       }
-      row.zoneout = call.zoneout_row(direction, b, t);
+      row.zoneout = zoneout[b];
     });
   }
 
@@ -149,81 +151,6 @@ class BackwardLoop : Slice<T, BackwardRow<T>> {
   Scratch<T> carries_, undropped_;  // the second holds a product before dropout
 };
 
-template <class T>
-RowMatrix<const T> field(const T* first_row, int64_t stride, int64_t offset, int64_t width) {
-  return {[=](int64_t row) { return first_row + row * stride + offset; }, width};
-}
-
-// The products over one direction's span of gradient rows.
-template <class T>
-struct SpanProducts {
-  const Recurrence<T>& call;
-  const Schedule& schedule;
-  const GradientRows<T>& gradients;
-  int direction;
-  Range span;
-  Range rows{schedule.row(span.begin, 0), schedule.row(span.end, 0)};
-
-  RowMatrix<const T> d_target(const Product& product) const {
-    return field<T>(gradients.row(direction, 0), gradients.stride(), product.target,
-                    product.width());
-  }
-
-  void input_gradient(const std::vector<T*>& d_input, bool accumulate) const {
-    const RowMatrix<T> result{[&](int64_t row) { return d_input[rows.begin + row]; },
-                              call.plan.input_size};
-    for (const Product& product : call.plan.inputs) {
-      const T* weight = static_cast<const T*>(call.matrix(direction, product));
-      apply_transposed(call.precision, rows.size(), d_target(product), weight, result,
-                       std::exchange(accumulate, true));
-    }
-  }
-
-  // Forward does not save what dropout leaves of a source.
-  RowMatrix<const T> dropped(const RowMatrix<const T>& source) const {
-    const int64_t width = source.width;
-    const Scratch<T> copy(rows.size() * width);
-    for (int64_t t = span.begin, row = 0; t < span.end; ++t) {
-      for (int64_t rank = 0; rank < schedule.alive(t, {0, call.batch.size}).end; ++rank, ++row) {
-        drop(copy.data() + row * width, source.row(row),
-             call.dropout_row(direction, schedule.sequence(rank)), call.dropout_scale, {0, width});
-      }
-    }
-    return {[=](int64_t row) { return copy.data() + row * width; }, width};
-  }
-
-  void weight_gradients(const std::vector<const T*>& input, void* const* d_weights,
-                        bool accumulate) const {
-    const Plan& plan = call.plan;
-    const T* records = call.saved + (direction * call.batch.rows + rows.begin) * plan.record_width;
-    const auto through = [&](const Product& product, const RowMatrix<const T>& source) {
-      weight_gradient(call.precision, rows.size(), d_target(product), source,
-                      static_cast<T*>(d_weights[product.weight]) + product.weight_offset(),
-                      accumulate);
-    };
-    for (const Product& product : plan.inputs) {
-      through(product, {[&](int64_t row) { return input[rows.begin + row]; }, product.depth});
-    }
-    for (const Product& product : plan.stages) {
-      const RowMatrix<const T> source =
-          field(records, plan.record_width, product.source, product.depth);
-      through(product, call.drops(product) ? dropped(source) : source);
-    }
-    for (const Reduction& reduction : plan.reductions) {
-      const auto [first, second] = reduction.destinations<T>(d_weights);
-      if (!first) continue;
-      const Scratch<T> sums(reduction.count);
-      parallel_column_sums(reduction.summands(gradients.row(direction, 0), gradients.stride(),
-                                              records, plan.record_width),
-                           rows.size(), reduction.count, sums.data());
-      for (int i = 0; i < reduction.count; ++i) {
-        first[i] = accumulate ? first[i] + sums.data()[i] : sums.data()[i];
-      }
-      if (second) std::copy_n(first, reduction.count, second);
-    }
-  }
-};
-
 }  // namespace
 
 template <class T>
@@ -232,20 +159,10 @@ void backward_loop(const Recurrence<T>& call, CellSteps<BackwardRow<T>> cell,
   const Schedule schedule(call.batch);
   const GradientRows<T> gradients(call.plan, call.directions, schedule);
   Slices<BackwardLoop<T>> loops(call, cell, schedule, io, gradients);
-  clear_padding(call.batch, schedule.live_rows(), typed<T>(io.d_input), call.plan.input_size);
-  const auto input = schedule.addresses(call.batch, typed<const T>(call.input));
-  const auto d_input =
-      io.d_input.data ? schedule.addresses(call.batch, typed<T>(io.d_input)) : std::vector<T*>{};
+  const SpanProducts<T> products(call, schedule, gradients, io);
   for (int64_t round = 0; round < gradients.rounds(); ++round) {
     loops.run(round);
-    for (int direction = 0; direction < call.directions; ++direction) {
-      const SpanProducts<T> products{call, schedule, gradients, direction,
-                                     gradients.span(call.reversed(direction), round)};
-      // Two directions meet in the middle; from there each adds to what the other has written.
-      const bool met = call.directions == 2 && 2 * round + direction >= gradients.rounds();
-      if (io.d_input.data) products.input_gradient(d_input, met);
-      if (io.wants_weights) products.weight_gradients(input, io.d_weights[direction], round > 0);
-    }
+    products.add(round);
   }
 }
 

@@ -38,9 +38,11 @@ std::vector<int64_t> Schedule::slice_bounds(int64_t slices) const {
 // Tries every team size against a rough model of one thread's time, in cycles. Slices need no
 // synchronisation, but each reads and packs all the weights; members read only their share.
 Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
-                     bool packed) {
+                     bool packed, bool trains) {
   // Cores on different chiplets synchronise several times as slowly, so a team must win clearly.
-  constexpr double kSyncCycles = 1400, kPackCycles = 4;
+  // In training, the members of a team also share their records.
+  const double sync_cycles = trains ? 1400 : 1100, line_cycles = trains ? 50 : 25;
+  constexpr double kPackCycles = 4;
   const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
   const auto words = [&](const Product& product) {
     return double(product.width()) * ceil_div(product.depth, values_per_word(operand));
@@ -71,10 +73,10 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     if (members > 1) {
       // Members read each other's h, and fight over a gate's cache lines if it starts within one.
       const double contested = plan.stages[0].block % (lanes * 64 / kVectorBytes) ? 900 : 0;
-      const double per_line = plan.needs_whole_rows() ? 80 : 50;
+      const double per_line = plan.needs_whole_rows() ? 80 : line_cycles;
       const double exchange =
           slice_rows * (unit_vectors * kVectorBytes / 64. * per_line + contested);
-      cycles += (kSyncCycles + 50 * members) * phases * steps + exchange;
+      cycles += (sync_cycles + 50 * members) * phases * steps + exchange;
     }
     if (cycles < best_cycles) {
       best_cycles = cycles;

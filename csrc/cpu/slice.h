@@ -16,6 +16,15 @@ TE_INLINE void in_groups(Range range, int64_t limit, const Body& body) {
   }
 }
 
+// The rows of one step of a tensor, by sequence. All are null if the tensor is.
+template <class U>
+struct StepRows {
+  U* first;
+  int64_t stride;
+  const int64_t* offsets;
+  TE_INLINE U* operator[](int64_t b) const { return first + (offsets ? offsets[b] : b) * stride; }
+};
+
 template <class T, class Row>
 struct Slice {
   // A cell passes over its rows several times, so it gets few enough to keep them in cache.
@@ -47,7 +56,26 @@ struct Slice {
   Range alive(int64_t t) const { return schedule.alive(t, ranks); }
 
   bool cut_before(int64_t t, int64_t rank) const {
-    return call.cut_before(direction, schedule.sequence(rank), t, schedule.length(rank));
+    return call.reset.data &&
+           call.cut_before(direction, schedule.sequence(rank), t, schedule.length(rank));
+  }
+
+  template <class U>
+  TE_INLINE StepRows<U> rows_of(const Steps<U>& tensor, int64_t t, int64_t start = 0) const {
+    if (!tensor.data) return {};
+    Batch in_place = call.batch;
+    in_place.offsets = nullptr;
+    return {in_place.at(tensor, 0, t) + start, tensor.sequence_stride, call.batch.offsets};
+  }
+
+  // This direction's part of a state's sequence.
+  template <class Byte>
+  TE_INLINE StepRows<Byte> state_rows(const Steps<Byte>& tensor, int part, int64_t t) const {
+    return rows_of(tensor, t, direction * plan.states[part].width * sizeof(T));
+  }
+
+  TE_INLINE StepRows<const std::uint8_t> zoneout_rows(int64_t t) const {
+    return rows_of(call.zoneout, t, direction * plan.widest_state);
   }
 
   T* saved_record(int64_t t, int64_t rank) const {
@@ -124,7 +152,8 @@ class Slices {
   Slices(const Recurrence<T>& call, CellSteps<Row> cell, const Schedule& schedule,
          const Extra&... extra)
       : division_(divide_work(call.plan, schedule, call.directions,
-                              operand_format<T>(call.precision), call.precision.packed)) {
+                              operand_format<T>(call.precision), call.precision.packed,
+                              call.saved)) {
     const std::vector<int64_t> bounds = schedule.slice_bounds(division_.slices);
     weights_.reserve(call.directions * division_.slices);
     loops_.reserve(call.directions * division_.slices);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/summands.h"
+#include "cpu/jobs.h"
 #include "cpu/scratch.h"
-#include "cpu/threads.h"
 
 namespace torch_ext::cpu {
 
@@ -64,19 +64,28 @@ void column_sums(const Summands<T> terms, Range rows, Range columns, T* sums) {
 
 // Sums `width` numbers over [0, count): add(range, sums) adds one range's terms to zeroed sums.
 template <class T, class Add>
+void share_sum(Crew crew, int64_t count, int64_t width, T* total, bool accumulate, const Add& add) {
+  const int64_t parts = greater(1, lesser(crew.size, count)), stride = round_up(width, 32);
+  const Scratch<T> others((parts - 1) * stride);
+  crew.share(parts, 1, [=](Range own) {
+    T* sums = own.begin == 0 ? total : others.data() + (own.begin - 1) * stride;
+    if (own.begin > 0 || !accumulate) zero(sums, {0, width});
+    if (count > 0) add(split(count, own.begin, parts), sums);
+  });
+  crew.jobs.afterwards([=] {
+    for (int64_t part = 1; part < parts; ++part) {
+      const T* sums = others.data() + (part - 1) * stride;
+      each_vector<T>({0, width}, [&](auto at) { at.store(total, at.load(total) + at.load(sums)); });
+    }
+  });
+}
+
+template <class T, class Add>
 void parallel_sum(int64_t count, int threads, int64_t width, T* total, bool accumulate,
                   const Add& add) {
-  const int64_t parts = greater(1, lesser(threads, count)), stride = round_up(width, 32);
-  const Scratch<T> others((parts - 1) * stride);
-  parallel(parts, [&](int64_t part) {
-    T* sums = part == 0 ? total : others.data() + (part - 1) * stride;
-    if (part > 0 || !accumulate) zero(sums, {0, width});
-    if (count > 0) add(split(count, part, parts), sums);
-  });
-  for (int64_t part = 1; part < parts; ++part) {
-    const T* sums = others.data() + (part - 1) * stride;
-    each_vector<T>({0, width}, [&](auto at) { at.store(total, at.load(total) + at.load(sums)); });
-  }
+  Jobs jobs(lesser(threads, count));
+  share_sum(jobs, count, width, total, accumulate, add);
+  jobs.run();
 }
 
 template <class T>

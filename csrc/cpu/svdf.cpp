@@ -315,12 +315,35 @@ void tap_gradients(const Svdf<T>& call, const Layout<T>& layout, const T* d_sums
 }
 
 template <class T>
+int feature_threads(const Svdf<T>& call, const Layout<T>& layout) {
+  return threads_for_product(operand_format<T>(call.precision), layout.live_rows() + 2,
+                             call.filters(), call.input_size);
+}
+
+template <class T>
+void feature_input_gradient(const Svdf<T>& call, const SvdfBackward<T>& io, const Layout<T>& layout,
+                            const T* features, const T* d_history) {
+  clear_padding(call.batch, layout.live_rows(), io.d_input, call.input_size);
+  Jobs packing(threads_for(call.filters() * call.input_size * sizeof(T), kByteGrain));
+  const Transposed<T> weight(packing, call.precision, layout.live_rows(), features, call.filters(),
+                             call.input_size);
+  packing.run();
+  const GradientTerm<T> term{layout.features(d_history), &weight};
+  Jobs jobs(feature_threads(call, layout));
+  input_gradient<T>(jobs, layout.live_rows(), &term, 1, layout.steps(io.d_input, call.input_size),
+                    false);
+  jobs.run();
+}
+
+template <class T>
 void weight_gradients(const Svdf<T>& call, const SvdfBackward<T>& io, const Layout<T>& layout,
                       const T* d_sums, const T* d_history, const T* d_taps) {
   const Scratch<T> reordered(call.filters() * call.input_size);
   layout.from_positions(d_taps, call.memory, io.d_time_weights);
-  weight_gradient(call.precision, layout.live_rows(), layout.features(d_history),
-                  layout.steps(call.input, call.input_size), reordered.data(), false);
+  Jobs jobs(feature_threads(call, layout));
+  weight_gradient<T>(jobs, call.precision, layout.live_rows(), layout.features(d_history),
+                     layout.steps(call.input, call.input_size), reordered.data(), false);
+  jobs.run();
   layout.reorder_filters(reordered.data(), call.rank, call.units, io.d_feature_weights);
   if (io.d_bias) {
     parallel_column_sums<T>({d_sums, call.units}, layout.positions(), call.units, io.d_bias);
@@ -391,10 +414,7 @@ void svdf_backward(const Svdf<T>& call, const SvdfBackward<T>& io) {
     if (io.d_initial) layout.from_positions(own, call.past(), io.d_initial + offset);
   });
   if (io.d_input.data) {
-    cpu::clear_padding(call.batch, layout.live_rows(), io.d_input, call.input_size);
-    cpu::apply_transposed(call.precision, layout.live_rows(),
-                          layout.template features<const T>(d_history.data()), weights.features,
-                          layout.steps(io.d_input, call.input_size), false);
+    cpu::feature_input_gradient<T>(call, io, layout, weights.features, d_history.data());
   }
   if (io.d_time_weights) {
     cpu::weight_gradients<T>(call, io, layout, d_sums.data(), d_history.data(), d_taps.data());

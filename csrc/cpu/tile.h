@@ -28,7 +28,7 @@ struct Panel {
   int rows;
   int64_t a_step, b_step;
   int64_t b_offset, words;  // the part of the depth to cover
-  const T* const* ahead;    // for each band, what it prefetches at the pace of one strip
+  const T* const* ahead;    // what each band prefetches at the pace of one strip; may be null
   bool whole_strips, accumulate;
   // For int8.
   const float* row_scales;
@@ -97,15 +97,16 @@ class Tile {
 
   TE_INLINE void add_products(Totals& totals, const T* ahead) const {
     using Word = typename Dot::Word;
-    // The loop counts up to zero, and its steps stay in memory, or it runs out of registers.
-    const volatile int64_t a_step = panel_.a_step, b_step = panel_.b_step;
+    // To spare registers, the loop counts up to zero, and a large tile keeps its steps in memory.
+    using Step = std::conditional_t<(kRows + kStrips > 8), volatile int64_t, int64_t>;
+    const Step a_step = panel_.a_step, b_step = panel_.b_step;
     const int64_t end = panel_.words * panel_.b_step;
     const T *a[kRows], *b[kStrips];
     TE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = panel_.a.rows[first_ + i];
     TE_UNROLL for (int j = 0; j < kStrips; ++j) {
       b[j] = opaque(panel_.strips[j].data + panel_.b_offset + end);
     }
-    const std::uintptr_t fetched = std::uintptr_t(ahead) + end * sizeof(T);
+    const auto fetched = ahead ? std::uintptr_t(ahead) + end * sizeof(T) : std::uintptr_t(b[0]);
     int64_t k = panel_.a.offset, line = -end;
     do {
       if (kRows > 2) __builtin_prefetch((const void*)(fetched + line * sizeof(T)), 0, 2);
@@ -163,9 +164,9 @@ class Tile {
 
 template <class Dot, int kRows, int kStrips, class T = typename Dot::Scalar>
 TE_INLINE void multiply_tiles(const Panel<T>& panel) {
-  const T* const* ahead = panel.ahead;
-  for (int row = 0; row < panel.rows; row += kRows) {
-    Tile<Dot, kRows, kStrips>(panel, row).multiply(*ahead++);
+  for (int row = 0, band = 0; row < panel.rows; row += kRows, ++band) {
+    const T* ahead = panel.ahead ? panel.ahead[band] : nullptr;
+    Tile<Dot, kRows, kStrips>(panel, row).multiply(ahead);
   }
 }
 

@@ -146,13 +146,8 @@ class ProgramSlice {
     if (members_ == 1) return;
     share.matrices = matrices_;
     for (size_t i = 0; i < matrices_.size(); ++i) {
-      const Range columns =
-          share.columns.emplace_back(split(plan_.code[i].loops.inner, index, members_, kLine<T>));
-      std::vector<Strip<T>>& strips = share.matrices[i].strips;
-      const auto is_others = [&](const Strip<T>& strip) {
-        return strip.column < columns.begin || strip.column >= columns.end;
-      };
-      strips.erase(std::remove_if(strips.begin(), strips.end(), is_others), strips.end());
+      share.columns.push_back(split(plan_.code[i].loops.inner, index, members_, kLine<T>));
+      share.matrices[i].keep_columns(share.columns.back());
     }
   }
 
