@@ -31,7 +31,7 @@ NVCC_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if shutil.which(CXX[0]) and subprocess.check_output([*CXX, "-dumpmachine"]).startswith(b"x86_64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
     INSTRUCTION_SETS["avx512"] = [f"-mavx512{part}" for part in ("f", "dq", "vl", "bw")]
     INSTRUCTION_SETS["avx512"] += INSTRUCTION_SETS["avx2"]
 

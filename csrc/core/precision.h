@@ -25,11 +25,15 @@ struct Precision {
   Format operand;       // the narrowest that a matrix product may round its operands to
   bool packed = false;  // whether the matrices come in that type, as in core/packed.h; CPU only
   bool column_scales = false;  // whether packed int8 matrices have those
+  bool half_matrices = false;  // whether unpacked ones come as `operand`, not `stored`; CPU only
+
+  TE_INLINE Format matrices() const { return half_matrices ? operand : stored; }
 };
 
 namespace backend {
 
-// If not, the ops widen half types, and the stored type is always the arithmetic's.
+// If not, the ops widen half types, except a cell's matrices, and the stored type is always the
+// arithmetic's.
 bool reads_half_types();
 
 }  // namespace backend

@@ -63,7 +63,7 @@ struct Recurrence {
   // The first of a product's rows in its weight.
   TE_INLINE const void* matrix(int direction, const Product& product) const {
     return static_cast<const char*>(weights[direction][product.weight]) +
-           product.weight_offset() * bytes_of(precision.stored);
+           product.weight_offset() * bytes_of(precision.matrices());
   }
 };
 

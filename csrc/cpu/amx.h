@@ -11,9 +11,12 @@ namespace torch_ext::cpu::amx {
 
 constexpr int kLines = 16;
 
-// Fewer rows, or less depth, run faster on vectors.
-constexpr bool is_worth_it(Format format, int64_t rows, int64_t words) {
-  return rows >= (format == Format::kInt8 ? 8 : 4) && words >= 8;
+// Roughly, for one strip. Its lines come from the second cache once for each two bands, and the
+// sums go through memory. Timings of such a kernel on Emerald Rapids gave the numbers.
+inline double strip_cycles(int64_t rows, int64_t words, int64_t strips) {
+  constexpr double kTwoBandsCycles = 32, kSumCycles = 3, kConfigurationCycles = 200;
+  return ceil_div(words, kLines) * ceil_div(rows, 2 * kLines) * kTwoBandsCycles +
+         rows * kSumCycles + kConfigurationCycles / strips;
 }
 
 // Writes packed rows out one after another, padded to whole vectors, which is how AMX takes them.

@@ -10,11 +10,6 @@ namespace {
 constexpr int64_t kCachedBytes = 384 << 10;  // a larger B does not stay in a core's own cache
 constexpr int64_t kPanelBytes = 64 << 10, kPreparedBytes = 72 << 10;  // both are on the stack
 
-bool takes_amx(Format format, int64_t rows, int64_t depth) {
-  const bool is_narrow = format == Format::kBFloat16 || format == Format::kInt8;
-  return is_narrow && amx::is_worth_it(format, rows, words_of(format, depth)) && may_use_amx();
-}
-
 // The tiles of vectors.
 const Tiles<float>& narrow_tiles(Format format, [[maybe_unused]] int rows, bool packed_rows) {
   if (format == Format::kBFloat16) {
@@ -30,6 +25,22 @@ const Tiles<float>& narrow_tiles(Format format, [[maybe_unused]] int rows, bool 
   if (rows <= SignMovingInt8Dot::kMostRows) return kTiles<SignMovingInt8Dot>;
 #endif
   return kTiles<WidenedInt8Dot>;
+}
+
+bool is_narrow(Format format) { return format == Format::kBFloat16 || format == Format::kInt8; }
+
+// For each row and each vector of B. A core multiplies two vectors in a cycle.
+double vector_cycles(Format format) {
+  if (!is_narrow(format)) return 0.5;
+  const bool has_dot = format == Format::kInt8 ? kFeatures.int8_dot : kFeatures.fast_bfloat16_dot;
+  return has_dot ? 0.5 : format == Format::kInt8 ? 1.25 : 1.1;
+}
+
+bool takes_amx(Format format, int64_t rows, int64_t depth, int64_t strips) {
+  if (!kFeatures.amx || !is_narrow(format)) return false;
+  const int64_t words = words_of(format, depth);
+  const double on_vectors = rows * (words * vector_cycles(format) + 1);
+  return amx::strip_cycles(rows, words, strips) < on_vectors && may_use_amx();
 }
 
 // Cuts `count` into the fewest pieces of at most `limit`, evenly, since thin tiles run slowly.
@@ -192,8 +203,8 @@ __attribute__((noinline)) void multiply_narrow(const Tiles<float>& tiles, int ro
 }
 
 // Dot products of one vector with `count` consecutive rows of a weight.
-template <class T>
-TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, const Operand<T>& b, int count) {
+template <class T, class Stored>
+TE_INLINE Vec<T> dot_rows(const T* vector, const Stored* weight, const Operand<T>& b, int count) {
   constexpr int kGroup = kLanes<T> < 4 ? kLanes<T> : 4;  // few streams suit the prefetcher
   const int64_t depth = b.depth, stride = b.row_stride;
   Vec<T> sums[kLanes<T>] = {};
@@ -201,7 +212,7 @@ TE_INLINE Vec<T> dot_rows(const T* vector, const T* weight, const Operand<T>& b,
     each_vector<T>({0, depth}, [&](auto at) TE_LAMBDA {
       const Vec<T> value = at.load(vector);
       TE_UNROLL for (int i = first; i < first + kGroup; ++i) {
-        if (i < count) sums[i] += value * at.load(weight + i * stride);
+        if (i < count) sums[i] += value * load_first(weight + i * stride + at.index, at.count);
       }
     });
   }
@@ -212,20 +223,24 @@ template <class T>
 void multiply_in_place(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
                        bool accumulate) {
   for (const Strip<T>& strip : b.strips) {
-    for (int i = 0; i < rows; ++i) {
-      const T* vector = a.rows[i] + a.offset;
-      T* out = c.rows[i] + c.offset + strip.column;
-      const Vec<T> sums = strip.lanes.whole() ? dot_rows(vector, strip.data, b, kLanes<T>)
-                                              : dot_rows(vector, strip.data, b, strip.lanes.end);
-      strip.lanes.store(out, accumulate ? strip.lanes.load(out) + sums : sums);
-    }
+    b.with_row(strip.column, [&](const auto* weight) TE_LAMBDA {
+      for (int i = 0; i < rows; ++i) {
+        const T* vector = a.rows[i] + a.offset;
+        T* out = c.rows[i] + c.offset + strip.column;
+        const Vec<T> sums = strip.lanes.whole() ? dot_rows(vector, weight, b, kLanes<T>)
+                                                : dot_rows(vector, weight, b, strip.lanes.end);
+        strip.lanes.store(out, accumulate ? strip.lanes.load(out) + sums : sums);
+      }
+    });
   }
 }
 
 }  // namespace
 
-double cycles_per_vector(Format format, int64_t rows, int64_t depth) {
-  return takes_amx(format, rows, depth) ? 1. / 6 : 1. / 2;
+double cycles_per_vector(Format format, int64_t rows, int64_t depth, int64_t strips) {
+  if (!takes_amx(format, rows, depth, strips)) return vector_cycles(format);
+  const int64_t words = words_of(format, depth);
+  return amx::strip_cycles(rows, words, strips) / (rows * words);
 }
 
 template <class T>
@@ -239,7 +254,7 @@ void multiply(int rows, RowList<const T> a, const Operand<T>& b, RowList<T> c,
   if constexpr (sizeof(T) == 4) {
     if (b.format != Format::kFloat32) {
 #if defined(__AVX512F__)
-      if (takes_amx(b.format, rows, b.depth)) {
+      if (takes_amx(b.format, rows, b.depth, b.count())) {
         const amx::Configuration configuration(rows);
         return multiply_narrow(b.format == Format::kInt8 ? amx::kInt8Tiles : amx::kBfloat16Tiles,
                                rows, a, b, c, options);

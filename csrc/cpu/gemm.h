@@ -48,7 +48,7 @@ struct GemmOptions {
 };
 
 // Roughly what each row of a product pays for a vector of B.
-double cycles_per_vector(Format format, int64_t rows, int64_t depth);
+double cycles_per_vector(Format format, int64_t rows, int64_t depth, int64_t strips);
 
 // A is rounded to B's format; int8 gives each row its own scale. Sums are float32 or int32.
 template <class T>

@@ -32,10 +32,10 @@ inline int threads_for_product(Format format, int64_t rows, int64_t columns, int
 template <class T>
 struct Transposed {
   // `crew` packs it, if there are enough rows to repay that.
-  Transposed(Crew crew, Precision precision, int64_t rows, const T* weight, int64_t depth,
+  Transposed(Crew crew, Precision precision, int64_t rows, const void* weight, int64_t depth,
              int64_t width);
 
-  const T* weight;
+  const void* weight;
   std::shared_ptr<Operand<T>> packed;
   Scratch<T> memory;
 };

@@ -114,15 +114,16 @@ class BackwardWeights : public LoopWeights<T> {
                   Division division)
       : LoopWeights<T>(call.plan.stages.size), call_(call), direction_(direction) {
     constexpr int64_t kStepsInPlace = 2;  // more repay the packing
-    const bool is_short =
-        schedule.steps() <= kStepsInPlace && schedule.sequences() <= kRowsInPlace * division.slices;
+    const bool is_short = !call.precision.half_matrices && schedule.steps() <= kStepsInPlace &&
+                          schedule.sequences() <= kRowsInPlace * division.slices;
     for (int member = 0; member < division.members; ++member) {
       for (int i = 0; i < this->products_; ++i) {
         const Product& product = call.plan.stages[i];
         const Range units = Share{member, division.members}.units<T>(product.depth);
         if (is_short && product.depth >= kLanes<T>) {
           this->operands_.push_back(
-              Operand<T>::rows_in_place(matrix(product), product.width(), product.depth, units));
+              Operand<T>::rows_in_place(static_cast<const T*>(call.matrix(direction, product)),
+                                        product.width(), product.depth, units));
         } else {
           this->operands_.emplace_back(operand_format<T>(call.precision),
                                        Columns(1, product.depth, units), product.width());
@@ -138,16 +139,12 @@ class BackwardWeights : public LoopWeights<T> {
       if (!contains(this->packs_, i)) continue;
       const Product& product = call_.plan.stages[i];
       const Operand<T>& operand = this->operand(member, i);
-      operand.pack_rows(split(operand.count(), slice, slices),
-                        [&](int64_t k) { return matrix(product) + k * product.depth; });
+      operand.pack_matrix(split(operand.count(), slice, slices), call_.precision.matrices(),
+                          call_.matrix(direction_, product), product.depth);
     }
   }
 
  private:
-  const T* matrix(const Product& product) const {
-    return static_cast<const T*>(call_.matrix(direction_, product));
-  }
-
   const Recurrence<T>& call_;
   int direction_;
 };

@@ -3,7 +3,7 @@
 
 #include <iterator>
 
-#include "cpu/simd.h"
+#include "cpu/halves.h"
 
 namespace torch_ext::cpu {
 
@@ -48,13 +48,14 @@ TE_INLINE Floats adjacent_pairs(Floats first, Floats second) {
 #endif
 
 // The words that hold row[first, first + 2 * lanes), with zeros from `end` on.
-TE_INLINE Floats bfloat16_words(const float* row, int64_t first, int64_t end) {
+template <class Stored>
+TE_INLINE Floats bfloat16_words(const Stored* row, int64_t first, int64_t end) {
   constexpr int kCount = kLanes<float>;
   const int64_t left = end - first;
   row += first;
-  if (left >= 2 * kCount) return adjacent_pairs(load(row), load(row + kCount));
-  if (left <= kCount) return adjacent_pairs(LaneRange<float>{0, int(left)}.load(row), Floats{});
-  return adjacent_pairs(load(row), LaneRange<float>{0, int(left - kCount)}.load(row + kCount));
+  if (left <= kCount) return adjacent_pairs(load_first(row, left), Floats{});
+  return adjacent_pairs(load_first(row, kCount),
+                        load_first(row + kCount, lesser(kCount, left - kCount)));
 }
 
 // The value of one step of each row's int8 form, which is not finite if any of the row is not.

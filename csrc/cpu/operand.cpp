@@ -8,8 +8,8 @@ namespace torch_ext::cpu {
 namespace {
 
 // read(row, at) gives a vector of that row's words.
-template <class T, class Read>
-TE_INLINE void transpose_words(const T* weight, int rows, int64_t stride, int64_t words, T* to,
+template <class T, class Stored, class Read>
+TE_INLINE void transpose_words(const Stored* weight, int rows, int64_t stride, int64_t words, T* to,
                                const Read& read) {
   each_vector<T>({0, words}, [&](auto at) TE_LAMBDA {
     Vec<T> square[kLanes<T>];
@@ -38,12 +38,15 @@ Operand<T>::Operand(Precision precision, const void* weight, int64_t first_row,
     if (matrix[0] != 0) column_scales = matrix;
     matrix += lines * kPackedRows;
   }
-  if (matrix && !step) weight_ = matrix + first_row * row_stride;
+  if (matrix && !step) {
+    if (precision.half_matrices) stored_ = precision.matrices();
+    weight_ = static_cast<const char*>(weight) + first_row * row_stride * bytes_of(stored_);
+  }
   if (units == 0) return;
   const auto strip_at = [&](int64_t row, LaneRange<T> lanes) TE_LAMBDA {
     const int64_t within = row & (kPackedRows - 1);
-    const int64_t start = step ? (row - within) * lines + within : row * row_stride;
-    return Strip<T>{matrix ? matrix + start : nullptr, row - first_row, lanes};
+    const T* data = step ? matrix + (row - within) * lines + within : nullptr;
+    return Strip<T>{data, row - first_row, lanes};
   };
   strips.resize(columns.blocks * (ceil_div(units, kLanes<T>) + precision.packed));
   Strip<T>* strip = strips.data();
@@ -110,17 +113,20 @@ void Operand<T>::give_room(T* memory) {
 
 template <class T>
 void Operand<T>::pack_strip(const Strip<T>& strip, Range values, T* to) const {
-  const T* from = weight_ + strip.column * row_stride + values.begin;
-  if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
-    if (format == Format::kBFloat16) {
-      return transpose_words(from, strip.lanes.end, row_stride, ceil_div(values.size(), 2), to,
-                             [&](const T* row, auto at) TE_LAMBDA {
-                               return bfloat16_words(row, 2 * at.index, values.size());
-                             });
+  with_row(strip.column, [&](const auto* first) TE_LAMBDA {
+    const auto* from = first + values.begin;
+    if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
+      if (format == Format::kBFloat16) {
+        return transpose_words(from, strip.lanes.end, row_stride, ceil_div(values.size(), 2), to,
+                               [&](const auto* row, auto at) TE_LAMBDA {
+                                 return bfloat16_words(row, 2 * at.index, values.size());
+                               });
+      }
     }
-  }
-  transpose_words(from, strip.lanes.end, row_stride, values.size(), to,
-                  [](const T* row, auto at) TE_LAMBDA { return at.load(row); });
+    transpose_words(from, strip.lanes.end, row_stride, values.size(), to,
+                    [](const auto* row, auto at)
+                        TE_LAMBDA { return load_first(row + at.index, at.count); });
+  });
 }
 
 template <class T>
@@ -131,11 +137,13 @@ void Operand<T>::pack(Range some_strips) const {
 }
 
 template <class T>
+template <class Stored>
 void Operand<T>::pack_some_rows(Range some_strips, int64_t first, int count,
-                                const T* const* rows) const {
+                                const Stored* const* rows) const {
   for (int64_t s = some_strips.begin; s < some_strips.end; ++s) {
     const Strip<T> strip = strips[s];
-    const auto read = [&](int k) TE_LAMBDA { return strip.lanes.load(rows[k] + strip.column); };
+    const auto read = [&](int k)
+                          TE_LAMBDA { return load_first(rows[k] + strip.column, strip.lanes.end); };
     T* to = const_cast<T*>(strip.data);
     if constexpr (kMayHaveBfloat16Dot && sizeof(T) == 4) {
       if (format == Format::kBFloat16) {
@@ -152,5 +160,13 @@ void Operand<T>::pack_some_rows(Range some_strips, int64_t first, int count,
 
 template class Operand<float>;
 template class Operand<double>;
+
+#define TE_INSTANTIATE(T, Stored) \
+  template void Operand<T>::pack_some_rows(Range, int64_t, int, const Stored* const*) const;
+TE_INSTANTIATE(float, float)
+TE_INSTANTIATE(float, Bfloat16)
+TE_INSTANTIATE(float, Float16)
+TE_INSTANTIATE(double, double)
+#undef TE_INSTANTIATE
 
 }  // namespace torch_ext::cpu

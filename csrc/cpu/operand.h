@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/packed.h"
+#include "cpu/halves.h"
 #include "cpu/processor.h"
-#include "cpu/simd.h"
 
 namespace torch_ext::cpu {
 
@@ -86,16 +86,30 @@ class Operand {
   // From the constructor's weight.
   void pack(Range some_strips) const;
 
-  // From row(k)[column].
+  // From row(k)[column], which is a T or a half type.
   template <class Row>
   void pack_rows(Range some_strips, const Row& row) const {
     constexpr int64_t kRowsAtOnce = 16;  // reads stay sequential and writes fill whole cache lines
     for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
-      const T* rows[kRowsAtOnce];
+      const std::remove_pointer_t<decltype(row(0))>* rows[kRowsAtOnce];
       const int count = lesser(kRowsAtOnce, depth - first);
       for (int k = 0; k < count; ++k) rows[k] = row(first + k);
       pack_some_rows(some_strips, first, count, rows);
     }
+  }
+
+  // From all of a weight[depth][width].
+  void pack_matrix(Range some_strips, Format stored, const void* weight, int64_t width) const {
+    with_type<T>(stored, weight, [&](const auto* values) {
+      pack_rows(some_strips, [&](int64_t k) { return values + k * width; });
+    });
+  }
+
+  // Calls body(the row of the constructor's weight that is this column), in its stored type.
+  template <class Body>
+  TE_INLINE void with_row(int64_t column, const Body& body) const {
+    with_type<T>(stored_, weight_,
+                 [&](const auto* first) TE_LAMBDA { body(first + column * row_stride); });
   }
 
   // Packs the `values` of the depth of one of the weight's strips, to wherever the caller likes.
@@ -103,9 +117,12 @@ class Operand {
 
  private:
   void put_whole_strips_first();
-  void pack_some_rows(Range some_strips, int64_t first, int count, const T* const* rows) const;
 
-  const T* weight_ = nullptr;  // column 0
+  template <class Stored>
+  void pack_some_rows(Range some_strips, int64_t first, int count, const Stored* const* rows) const;
+
+  const void* weight_ = nullptr;  // column 0
+  Format stored_ = kFormatOf<T>;
 };
 
 }  // namespace torch_ext::cpu

@@ -45,7 +45,7 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
   constexpr double kPackCycles = 4;
   const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
   const auto words = [&](const Product& product) {
-    return double(product.width()) * ceil_div(product.depth, values_per_word(operand));
+    return double(product.width()) * words_of(operand, product.depth);
   };
   double recurrent = 0, input = 0;
   for (const Product& product : plan.stages) recurrent += words(product);
@@ -66,7 +66,9 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
     const double vectors = share * recurrent / lanes, input_vectors = share * input / lanes;
     const double fetch =
         vectors * kVectorBytes / (vectors * kVectorBytes > kOwnCacheBytes ? 20 : 40);
-    const double per_row = cycles_per_vector(operand, slice_rows / steps, plan.stages[0].depth);
+    const double per_row =
+        cycles_per_vector(operand, slice_rows / steps, plan.stages[0].depth,
+                          plan.stages[0].blocks * ceil_div(unit_vectors, members));
     double cycles = std::max(vectors * slice_rows * per_row, fetch * steps) + fetch * steps / 8;
     cycles += input_vectors * slice_rows * per_row +
               (packed ? 0 : (vectors + input_vectors) * kPackCycles);

@@ -31,8 +31,7 @@ class SpanProducts {
     for (int direction = 0; direction < call.directions; ++direction) {
       for (const Product& product : plan_.inputs) {
         weights_.emplace_back(crew(jobs, direction), call.precision, schedule.live_rows(),
-                              static_cast<const T*>(call.matrix(direction, product)),
-                              product.width(), product.depth);
+                              call.matrix(direction, product), product.width(), product.depth);
         terms_.push_back({d_target(direction, product), &weights_.back()});
       }
     }

@@ -15,6 +15,7 @@ RecurrentCall<T>::RecurrentCall(SequenceCall& call, int64_t direction, int64_t o
   recurrence.batch = call.batch();
   if (backend::reads_half_types()) call.keep_half_types();
   recurrence.precision = call.precision(operands);
+  call.keep_half_matrices(recurrence.precision);
 
   const OptionalTensors& weights = call.arguments.weights;
   slots_ = weights.size() / recurrence.directions;

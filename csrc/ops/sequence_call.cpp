@@ -132,6 +132,11 @@ Precision SequenceCall::precision(int64_t operands) const {
   return {format_of(stored_), as_asked ? asked : format_of(dtype_)};
 }
 
+void SequenceCall::keep_half_matrices(Precision& precision) {
+  keeps_half_matrices_ = dtype_ != stored_ && precision.operand == format_of(dtype_);
+  precision.half_matrices = keeps_half_matrices_;
+}
+
 void SequenceCall::take_packed_matrices(int64_t dtype, const std::vector<int64_t>& shapes,
                                         PreparedLayer* prepared) {
   TE_CHECK(shapes.size() == 2 * arguments.weights.size(),
@@ -151,6 +156,9 @@ std::optional<Sizes> SequenceCall::weight_sizes(size_t index) const {
 
 const void* SequenceCall::weight(size_t index, Name name, Shape shape, const char* meaning) {
   const OptionalTensor& tensor = arguments.weights[index];
+  if (keeps_half_matrices_ && shape.size() == 2) {
+    return read<void>(keep(as_contiguous(checked(*tensor, name, shape, meaning))));
+  }
   if (!packed_ || shape.size() != 2) return values<void>(tensor, name, shape, meaning);
   TE_CHECK(packed_shapes_[2 * index], name, " must be packed, got a plain tensor");
   check_shape(*weight_sizes(index), name, describe(shape), meaning);
@@ -238,12 +246,18 @@ void SequenceCall::check_typed(const Tensor& tensor, const char* name, ScalarTyp
            describe(dtype_of(tensor)));
 }
 
-Tensor SequenceCall::as_stored(const Tensor& tensor, Name name, Shape shape,
-                               const char* meaning) const {
+const Tensor& SequenceCall::checked(const Tensor& tensor, Name name, Shape shape,
+                                    const char* meaning) const {
   admit(tensor, name, arguments.input);
   TE_CHECK(dtype_of(tensor) == dtype_, "input and ", name, " must have the same dtype, got ",
            describe(dtype_), " and ", describe(dtype_of(tensor)));
   check_shape(describe(tensor.sizes()), name, describe(shape), meaning);
+  return tensor;
+}
+
+Tensor SequenceCall::as_stored(const Tensor& tensor, Name name, Shape shape,
+                               const char* meaning) const {
+  checked(tensor, name, shape, meaning);
   return dtype_ == stored_ ? tensor : as_dtype(tensor, stored_);
 }
 

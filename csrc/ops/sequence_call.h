@@ -50,6 +50,9 @@ class SequenceCall {
   // ops/constants.h has the codes of `operands`, and of `dtype` below.
   Precision precision(int64_t operands) const;
 
+  // Has weight() leave matrices of a half type as they are, and says so in `precision`.
+  void keep_half_matrices(Precision& precision);
+
   // For a frozen layer, whose products' matrices come as in core/packed.h. `shapes` has each
   // weight's rows and depth, or two zeros if it is not packed. With `prepared`, the op fills that
   // in and runs nothing.
@@ -113,6 +116,7 @@ class SequenceCall {
 
   const int64_t* on_device(const Tensor& indices, const char* name);
   void check_typed(const Tensor& tensor, const char* name, ScalarType dtype) const;
+  const Tensor& checked(const Tensor& tensor, Name name, Shape shape, const char* meaning) const;
   Tensor as_stored(const Tensor& tensor, Name name, Shape shape, const char* meaning) const;
   const Tensor& checked_saved(Shape shape);
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
@@ -122,6 +126,7 @@ class SequenceCall {
 
   std::shared_ptr<void> device_;
   ScalarType dtype_, arithmetic_, stored_;
+  bool keeps_half_matrices_ = false;
   int64_t input_size_ = 0;
   Batch batch_;
   Tensors kept_, results_;

@@ -80,7 +80,8 @@ def test_every_tile_gives_the_product_of_the_rounded_operands(dtype, depth):
 @pytest.mark.parametrize("depth", [15, 29, 64, 67, 160, 1100])
 def test_bands_of_many_rows(dtype, depth):
     """Matrix tiles take 16 rows, 16 columns and 16 words of depth, and two of the first two."""
-    for height, width in [(4, 16), (9, 33), (16, 7), (17, 32), (32, 48), (33, 17), (71, 50)]:
+    few = [(2, 130), (4, 16), (5, 70), (9, 33)]
+    for height, width in [*few, (16, 7), (17, 32), (32, 48), (33, 17), (71, 50), (128, 130)]:
         check_product(far_from_ties(height, depth), far_from_ties(width, depth), dtype)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from cases import FORMS, OPS, Draw, assert_all_close, check_against_reference, make_case
 
+import torch_ext
 from torch_ext._activations import NAMES
 from torch_ext._ops import BY_NAME
 from torch_ext._ops.prepared import PreparedCall
@@ -36,6 +37,30 @@ def test_bfloat16_operands_of_float32_tensors(name, steps, batch, size, device):
     for seed in range(2):
         case = make_case(name, seed, steps=steps, batch=batch, sizes=sizes, plain=True)
         check_against_reference(case.replace(operands=2), device, torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [1, 37])
+def test_every_value_of_a_half_matrix_is_read_exactly(dtype, rows, device):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    values = values[values.isfinite() & (values.float().abs() >= torch.finfo(torch.float32).tiny)]
+    layer = torch_ext.nn.RNN(37, 41, bias=False, activations=["identity"], dtype=dtype).to(device)
+    x = torch.eye(37, dtype=dtype, device=device)[None, :rows].requires_grad_()
+    for some in values.split(41 * 37):
+        matrix = some.repeat(41 * 37)[: 41 * 37].view(41, 37).to(device)
+        layer.weight_ih_l0.data = matrix
+        output = layer(x)[0]
+        assert torch.equal(output[0], matrix.T[:rows])
+        (d_input,) = torch.autograd.grad(output, x, torch.eye(41)[None, :rows].to(output))
+        assert torch.equal(d_input[0], matrix[:rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_half_matrix_keeps_what_is_not_finite(dtype, device):
+    layer = torch_ext.nn.RNN(1, 3, bias=False, activations=["identity"], dtype=dtype).to(device)
+    layer.weight_ih_l0.data[:, 0] = special = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    output = layer(torch.ones(1, 1, 1, dtype=dtype, device=device))[0]
+    torch.testing.assert_close(output[0, 0].float().cpu(), special, equal_nan=True)
 
 
 def test_long_bfloat16_sums_of_weight_gradients(device, set_threads):

@@ -27,6 +27,16 @@ def test_backward_over_several_spans(name, threads, steps, set_threads):
         check_against_reference(case, "cpu", torch.float64)
 
 
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("steps", "batch"), [(1, 2), (12, 1), (5, 37)])
+def test_thread_counts_with_half_matrices(name, dtype, steps, batch, set_threads):
+    set_threads(3)
+    for seed in range(3):
+        case = make_case(name, seed, steps=steps, batch=batch, sizes=(131, 200), plain=True)
+        check_against_reference(case, "cpu", dtype)
+
+
 @pytest.mark.parametrize("threads", [2, 6])
 def test_slices_share_large_weights(threads, set_threads):
     set_threads(threads)
