@@ -36,7 +36,7 @@ KINDS = {
     "RNN-relu": {"nonlinearity": "relu"},
     "LSTM-projected": {"proj_size": 2},
 }
-CELLS = {"LSTMCell": {}, "GRUCell": {}, "RNNCell": {}, "RNNCell-relu": {"nonlinearity": "relu"}}
+CELLS = {"LSTMCell": {}, "GRUCell": {}}
 every_kind = pytest.mark.parametrize("kind", [*KINDS, *CELLS])
 each_op_form = pytest.mark.parametrize("kind", ["LSTM", "GRU", "LSTMCell"])
 
@@ -399,25 +399,32 @@ def test_what_is_not_covered_goes_to_torch(kind, calls):
 
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(
-    ("name", "size", "leading", "declined"),
+    ("name", "size", "leading", "trains", "declined"),
     [
-        ("LSTMCell", 128, [2], True),
-        ("LSTMCell", 64, [2], False),
-        ("GRU", 160, [1, 2], True),
-        ("GRU", 160, [2, 1], False),
-        ("LSTM", 160, [1, 2], False),
-        ("LSTM", 160, [1, 128], True),
-        ("GRU", 300, [4, 2], True),
-        ("GRU", 300, [5, 2], False),
-        ("LSTM", 900, [3, 4], True),
+        ("LSTMCell", 256, [2], True, True),
+        ("LSTMCell", 256, [2], False, False),
+        ("LSTMCell", 128, [2], True, False),
+        ("LSTMCell", 512, [64], False, True),
+        ("GRU", 300, [1, 2], True, True),
+        ("GRU", 300, [2, 1], True, False),
+        ("GRU", 600, [2, 1], True, True),
+        ("GRU", 600, [4, 1], True, False),
+        ("LSTM", 300, [1, 2], True, False),
     ],
 )
-def test_few_rows_in_bfloat16(name, size, leading, declined, native, calls, monkeypatch):
+def test_few_steps_in_bfloat16(name, size, leading, trains, declined, native, calls, monkeypatch):
     monkeypatch.setattr(torch_ext._switch.speed, "_HAS_BFLOAT16", native)
     for family in torch_ext._switch.calls._FAMILIES:  # which remember their choices
         monkeypatch.setattr(family, "_takes", family._fits)
     layer, x = getattr(torch.nn, name)(3, size).bfloat16(), torch.randn(*leading, 3).bfloat16()
-    agrees(lambda: layer(x), calls, ours=not (declined and native), rtol=0, atol=2**-7)
+    with torch.set_grad_enabled(trains):
+        agrees(lambda: layer(x), calls, ours=not (declined and native), rtol=0, atol=2**-7)
+
+
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_rnn_cell_stays_with_torch(nonlinearity, calls):
+    cell, x = torch.nn.RNNCell(3, 4, nonlinearity=nonlinearity), torch.randn(2, 3)
+    agrees(lambda: cell(x), calls, ours=False, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from torch_ext import _compat, _ops
 from torch_ext._activations import encode
@@ -38,13 +38,18 @@ class _Family:
         self._takes = lru_cache(1024)(self._fits)
         layer, step = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_cell")
         self._dense, self._packed, self._single = layer.input, layer.data, step.default
-        self.kernels = {self._dense: self.dense, self._packed: self.packed, self._single: self.step}
+        self.kernels: Any = {self._dense: self.dense, self._packed: self.packed}
+        # torch ends a small step of RNNCell before a call could come here and go back.
+        if cell != "rnn":
+            self.kernels[self._single] = self.step
 
     def dense(self, input: Tensor, hx: Any, params: list[Tensor], *rest: Any) -> Any:
         states, batch_first, rest = hx if self._paired else [hx], rest[5], rest[:5]
         tensors, autocast = tuple(map(_describe, (input, *states, *params))), _autocast(input)
         form = "batch first" if batch_first else "dense"
-        if not self._takes(form, tensors, len(states), autocast, input.is_cpu, *rest):
+        if not self._takes(
+            form, tensors, len(states), autocast, input.is_cpu, is_grad_enabled(), *rest
+        ):
             return None
         if batch_first:
             # Time-major, like torch: the output has its strides, and dropout draws its masks.
@@ -61,7 +66,15 @@ class _Family:
         states = hx if self._paired else [hx]
         tensors = tuple(map(_describe, (data, *states, *params)))
         if not (
-            self._takes("packed", tensors, len(states), _autocast(data), data.is_cpu, *rest)
+            self._takes(
+                "packed",
+                tensors,
+                len(states),
+                _autocast(data),
+                data.is_cpu,
+                is_grad_enabled(),
+                *rest,
+            )
             and (sizes.dtype, sizes.dim(), sizes.is_cpu) == (torch.int64, 1, True)
             and int(sizes.sum()) == len(data)
             and int(sizes[0]) == states[0].shape[1]
@@ -75,7 +88,15 @@ class _Family:
         states, weights = hx if self._paired else [hx], [w_ih, w_hh, b_ih, b_hh]
         biases, autocast = [b for b in (b_ih, b_hh) if b is not None], _autocast(input)
         tensors = tuple(map(_describe, (input, *states, w_ih, w_hh, *biases)))
-        if not self._takes("step", tensors, len(states), autocast, input.is_cpu, len(biases) == 2):
+        if not self._takes(
+            "step",
+            tensors,
+            len(states),
+            autocast,
+            input.is_cpu,
+            is_grad_enabled(),
+            len(biases) == 2,
+        ):
             return None
         results = self._calls[0].run(input, [weights], states)
         if autocast:
@@ -89,6 +110,7 @@ class _Family:
         states: int,
         autocast: torch.dtype | None,
         on_cpu: bool,
+        trains: bool,
         has_biases: bool,
         layers: int = 1,
         dropout: float = 0.0,
@@ -115,9 +137,10 @@ class _Family:
         directions, outputs, cells = 1 + bidirectional, shapes[0][-1], shapes[states - 1][-1]
         sums = len(self._cell.gates(self._cell.Call())) * cells
         steps, batch = input[1::-1] if form == "batch first" else input[:2]
-        if form == "packed":
-            steps, batch = None, shapes[0][:2][-1]
-        leading = [input[0]] if form == "step" else [layers * directions, batch]
+        if form in ("packed", "step"):
+            batch = input[0] if form == "step" else shapes[0][:2][-1]
+            steps = math.ceil(input[0] / batch)  # on average
+        leading = [batch] if form == "step" else [layers * directions, batch]
         # One direction's weights after the first, in torch's order.
         others = [(sums, outputs), *[(sums,)] * 2 * has_biases]
         others += [(outputs, cells)] * (outputs != cells)
@@ -126,11 +149,8 @@ class _Family:
         expected += [(sums, directions * outputs), *others] * directions * (layers - 1)
         if shapes != expected or max(sums, outputs, input[-1]) > _MAX_WIDTH:
             return False
-        one_step, is_lstm_layer = form == "step" or steps == 1, self._paired and form != "step"
-        sizes = sums * outputs, math.prod(input[:-1])
-        return not (
-            on_cpu and torch_is_faster(dtypes[-1], autocast, *sizes, one_step, is_lstm_layer)
-        )
+        call = sums * outputs, steps, batch, trains, self._paired and form != "step"
+        return not (on_cpu and torch_is_faster(dtypes[-1], autocast, *call))
 
     def _layers(
         self,

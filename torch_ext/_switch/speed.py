@@ -11,20 +11,18 @@ def torch_is_faster(
     dtype: torch.dtype,
     autocast: torch.dtype | None,
     weights: int,
-    rows: int,
-    one_step: bool,
+    steps: int,
+    batch: int,
+    trains: bool,
     is_lstm_layer: bool,
 ) -> bool:
-    """`weights` counts the recurrent matrix's elements, and `rows` the steps of all sequences."""
+    """`weights` counts the recurrent matrix's elements."""
     if _HAS_AMX and dtype is not torch.float64 and torch.bfloat16 in (dtype, autocast):
         return True  # our AMX products have not been timed against torch's
-    is_bfloat16 = dtype is torch.bfloat16 and _HAS_BFLOAT16
-    if not is_bfloat16 and dtype is not torch.float16:
+    is_native = _HAS_BFLOAT16 if dtype is torch.bfloat16 else _HAS_AMX and dtype is torch.float16
+    if not is_native or is_lstm_layer:  # torch's LSTM prepares its weights on each call
         return False
-    # torch reads these weights as they are, while we first widen them all. Few rows do not repay
-    # that, and it takes many when the wide copies are so large that they need fresh pages.
-    if weights >= 3 * 2**20 and rows < (4096 if is_bfloat16 else 256):
-        return True
-    if is_bfloat16 and is_lstm_layer and not (one_step and rows >= 128):
-        return False  # torch's prepares its weights on each call too
-    return (one_step and weights >= 2**16) or (rows <= 8 and weights >= 2**18)
+    # Few steps repay neither our float32 gradients of the weights, nor packing those for a batch.
+    if trains:
+        return steps <= 3 and weights >= (2**18 if steps == 1 else 2**20)
+    return steps <= 3 and weights >= 2**20 and batch >= 64
