@@ -31,7 +31,7 @@ struct PlainDot {
   static constexpr int kMostRows = 6;
   static constexpr int kSlab = 512;  // the most words of B in one sum
 
-  static TE_INLINE Vec<T> unpack(Vec<T> b, int) { return b; }
+  static TE_INLINE Vec<T> unpack(Vec<T> b, int, bool) { return b; }
   static TE_INLINE void add(Vec<T>& sum, Vec<T> a, Vec<T> b) { sum += a * b; }
 };
 
@@ -58,7 +58,8 @@ struct Bfloat16Dot : PlainDot<float> {
 
 struct WidenedBfloat16Dot : PlainDot<float> {
   static constexpr Format kFormat = Format::kBFloat16;
-  static constexpr int kPasses = 2, kSpareRegisters = 2, kSlab = 256;
+  // Without FMA, a product needs a register too.
+  static constexpr int kPasses = 2, kSpareRegisters = kVectorBytes > 16 ? 1 : 2, kSlab = 256;
 
   static TE_INLINE void prepare(float* to, const float* row, int64_t count, float) {
     each_vector<float>({0, count}, [&](auto at) TE_LAMBDA {
@@ -66,9 +67,23 @@ struct WidenedBfloat16Dot : PlainDot<float> {
     });
   }
 
-  static TE_INLINE Floats unpack(Floats b, int pass) {
+  static TE_INLINE Floats unpack(Floats b, int pass, [[maybe_unused]] bool is_crowded) {
+#if defined(__AVX2__)
+    static constexpr Words kMask = Words{} + kUpperHalf;
+    if (pass && is_crowded) {  // the mask stays in memory
+      asm("vandps %1, %0, %0" : "+v"(b) : "m"(kMask));
+      return b;
+    }
+#endif
     return (Floats)(pass ? (Words)b & kUpperHalf : (Words)b << 16);
   }
+
+#if defined(__AVX2__)
+  // In assembly, or GCC spills some sums.
+  static TE_INLINE void add(Floats& sum, Floats a, Floats b) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+#endif
 };
 
 // The int8 dots' sums are integers: kGain * the sum of (a + kOffset) * b.
@@ -130,7 +145,7 @@ struct WidenedInt8Dot : SignedBytes {
     });
   }
 
-  static TE_INLINE Floats unpack(Floats b, int pass) {
+  static TE_INLINE Floats unpack(Floats b, int pass, bool) {
     const auto halves = (Vec<std::uint16_t>)b;
     return (Floats)(pass ? halves & 0xff00 : halves << 8);
   }

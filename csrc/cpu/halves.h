@@ -10,7 +10,7 @@ enum class Bfloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 
 // The first `count` values as T, and zeros after them.
-template <class T>
+template <class T, class = std::enable_if_t<std::is_floating_point_v<T>>>
 TE_INLINE Vec<T> load_first(const T* from, int count) {
   return count == kLanes<T> ? load(from) : LaneRange<T>{0, count}.load(from);
 }

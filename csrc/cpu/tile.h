@@ -97,6 +97,7 @@ class Tile {
 
   TE_INLINE void add_products(Totals& totals, const T* ahead) const {
     using Word = typename Dot::Word;
+    constexpr bool kIsCrowded = kRows > 1 && (kRows + 1) * kStrips + 2 >= kRegisters;
     // To spare registers, the loop counts up to zero, and a large tile keeps its steps in memory.
     using Step = std::conditional_t<(kRows + kStrips > 8), volatile int64_t, int64_t>;
     const Step a_step = panel_.a_step, b_step = panel_.b_step;
@@ -112,10 +113,10 @@ class Tile {
       if (kRows > 2) __builtin_prefetch((const void*)(fetched + line * sizeof(T)), 0, 2);
       TE_UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
         Vec<T> b_line[kStrips];
+        if (pass > 0) line = opaque(line);  // loading again is cheaper than keeping
         if (kRows > 1) {
-          if (pass > 0) line = opaque(line);  // loading again is cheaper than keeping
           TE_UNROLL for (int j = 0; j < kStrips; ++j) {
-            b_line[j] = Dot::unpack(load(b[j] + line), pass);
+            b_line[j] = Dot::unpack(load(b[j] + line), pass, kIsCrowded);
             if (kRows <= 3) pin(b_line[j]);  // or GCC loads it again for each row
           }
         }
@@ -125,7 +126,7 @@ class Tile {
           const Vec<Word> words = word - Vec<Word>{};
           TE_UNROLL for (int j = 0; j < kStrips; ++j) {
             Dot::add(totals[i][j], words,
-                     kRows > 1 ? b_line[j] : Dot::unpack(load(b[j] + line), pass));
+                     kRows > 1 ? b_line[j] : Dot::unpack(load(b[j] + line), pass, kIsCrowded));
           }
         }
       }
