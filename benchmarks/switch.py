@@ -62,7 +62,7 @@ def cells(_: Shapes) -> Iterator[Race]:
     def train(x: Tensor, cell: Module) -> Job:
         return training(cell, x, partial(decoder.decode, cell))
 
-    for name in ("RNNCell", "GRUCell", "LSTMCell"):
+    for name in ("GRUCell", "LSTMCell"):
         for batch, size in ((1, 64), (16, 64), (1, 256), (16, 256), (64, 512)):
             cell, x = getattr(torch.nn, name)(size, size), torch.randn(decoder.STEPS, batch, size)
             race = partial(_race, workload=f"B {batch}, H {size}", theirs=cell, one_step=True)

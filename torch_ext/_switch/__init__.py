@@ -81,7 +81,7 @@ def _apply() -> None:
 
 
 def enable(devices: Device | Iterable[Device] | None = None) -> Setting:
-    """Runs torch.nn's own RNN, GRU and LSTM, and their cells, on this package's kernels.
+    """Runs torch.nn's own RNN, GRU, LSTM, GRUCell and LSTMCell on this package's kernels.
 
     No model is changed, so it reaches subclasses, scripted modules and other libraries. Calls that
     the kernels do not cover, or would be slower at, still go to torch's. It holds for every thread

@@ -77,8 +77,10 @@ class FrozenSequenceLayer(Frozen):
                 f"a layer with {setting}=True cannot stream: its backward direction starts from "
                 "the last frame, which has not come yet"
             )
-        widths = self._cell.state_widths(self._sizes(self.input_size))
-        return [(self.num_layers, batch_size, width) for width in widths]
+        return [(self.num_layers, batch_size, width) for width in self._state_widths()]
+
+    def _state_widths(self: Any) -> Any:
+        return self._cell.state_widths(self._sizes(self.input_size))
 
 
 class FrozenRNN(FrozenSequenceLayer, nn.RNN):  # type: ignore[misc]
@@ -111,8 +113,7 @@ class FrozenCell(FrozenSequenceLayer):
         return CellStream(self, batch_size, state)
 
     def _state_shapes(self: Any, batch_size: int) -> list[tuple[int, ...]]:
-        widths = self._cell.state_widths(self._sizes(self.input_size))
-        return [(batch_size, width) for width in widths]
+        return [(batch_size, width) for width in self._state_widths()]
 
 
 class FrozenRNNCell(FrozenCell, nn.RNNCell):  # type: ignore[misc]
