@@ -4,7 +4,6 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 import torch_ext
 from benchmarks import machine, memory, report
-from benchmarks.timing import Clock, Job, check_equal
+from benchmarks.timing import Clock, Job, add_run_options, check_equal
 from benchmarks.workloads import Shape, parse_shape
 from examples.gallery import CELLS, python_loop
 
@@ -113,12 +112,7 @@ def main() -> None:
     parser.add_argument(
         "--costs", action="store_true", help="first calls and memory, in place of speed"
     )
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--turn", type=float, default=0.04, help="seconds of a turn, and of a pause"
-    )
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cells.json"))
+    add_run_options(parser, "cells", rounds=5, turn=0.04)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)

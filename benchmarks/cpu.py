@@ -1,13 +1,12 @@
 """Times torch_ext beside its peers on the CPU. Nothing else should be running."""
 
 import argparse
-from pathlib import Path
 
 import torch
 
 from benchmarks import machine, memory, report, runtimes
 from benchmarks.suites import SUITES
-from benchmarks.timing import Clock, Timing
+from benchmarks.timing import Clock, Timing, add_run_options
 from benchmarks.workloads import NEIGHBOURS, SMALL_BATCHES, WORKLOADS, Shape, parse_shape
 
 
@@ -36,12 +35,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", type=named_shape, help="workloads, or T,B,I,H[,D]")
     parser.add_argument("--sweep", action="store_true", help="awkward H and B, as the shapes")
     parser.add_argument("--neighbours", action="store_true", help="add nearby and small batches")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument(
-        "--turn", type=float, default=0.06, help="seconds of a turn, and of a pause"
-    )
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/cpu.json"))
+    add_run_options(parser, "cpu", rounds=11, turn=0.06)
     arguments = parser.parse_args()
     shapes = by_size(sweep()) if arguments.sweep else dict(arguments.shapes or WORKLOADS)
     shapes |= by_size(NEIGHBOURS + SMALL_BATCHES) if arguments.neighbours else {}

@@ -1,8 +1,10 @@
 """Times several implementations of one job, interleaved, so that drift hits them all alike."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +82,13 @@ class Clock(NamedTuple):
             self.wait()
             times.append(time.perf_counter() - start)
         return times
+
+
+def add_run_options(parser: argparse.ArgumentParser, name: str, rounds: int, turn: float) -> None:
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--turn", type=float, default=turn, help="seconds of a turn and of a pause")
+    parser.add_argument("--output", type=Path, default=Path(f"build/benchmarks/{name}.json"))
 
 
 def _summarise(values: list[float]) -> Timing:

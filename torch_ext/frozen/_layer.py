@@ -23,7 +23,6 @@ class Frozen(FrozenLayer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
         del state["_stack"]
-        state.pop("_programs", None)
         return _blank, (self._unfrozen,), state
 
 

@@ -19,9 +19,11 @@ from torch_ext.frozen._program import PackedProgram, thawed
 from torch_ext.frozen._program_stream import ProgramStream
 from torch_ext.frozen._stream import Stream
 from torch_ext.program.arguments import Arguments
+from torch_ext.program.call import Call
 from torch_ext.program.recording import Signature
 
 _KEPT_PROGRAMS = 8
+_FROZEN_ARGUMENTS = Call._fields.index("reverse") + 1  # the frozen op lacks the later ones
 _PLAIN: dict[str, Any] = {"grad_enabled": False, "autocast": False}
 
 
@@ -47,7 +49,7 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
         arguments = Arguments(*given, self.batch_first)  # type: ignore[call-arg]
         program = self._program(arguments)
         call = arguments.call(program.step, program.statics, self.reverse)
-        results = _native.run_program(program.code, program.matrices, *call[:13])
+        results = _native.run_program(program.code, program.matrices, *call[:_FROZEN_ARGUMENTS])
         return arguments.results(program.step, program.signature, results)
 
     def _program(self, arguments: Arguments) -> PackedProgram:
@@ -78,6 +80,11 @@ class FrozenRecurrent(Frozen, nn.Recurrent):  # type: ignore[misc]
     @staticmethod
     def _pack(layer: Any, dtype: torch.dtype) -> dict[str, Weight]:
         return {}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        *making, state = super().__reduce_ex__(protocol)
+        del state["_programs"]
+        return *making, state
 
     def _prepare(self) -> None:
         super()._prepare()
