@@ -12,7 +12,7 @@ namespace torch_ext::cpu::amx {
 constexpr int kLines = 16;
 
 // Roughly, for one strip. Its lines come from the second cache once for each two bands, and the
-// sums go through memory. Timings of such a kernel on Emerald Rapids gave the numbers.
+// sums go through memory. The numbers fit a prototype's times on Emerald Rapids.
 inline double strip_cycles(int64_t rows, int64_t words, int64_t strips) {
   constexpr double kTwoBandsCycles = 32, kSumCycles = 3, kConfigurationCycles = 200;
   return ceil_div(words, kLines) * ceil_div(rows, 2 * kLines) * kTwoBandsCycles +

@@ -37,7 +37,7 @@ double vector_cycles(Format format) {
 }
 
 bool takes_amx(Format format, int64_t rows, int64_t depth, int64_t strips) {
-  if (!kFeatures.amx || !is_narrow(format)) return false;
+  if (!kFeatures.amx || !is_narrow(format) || rows < 2) return false;  // it needs their distance
   const int64_t words = words_of(format, depth);
   const double on_vectors = rows * (words * vector_cycles(format) + 1);
   return amx::strip_cycles(rows, words, strips) < on_vectors && may_use_amx();

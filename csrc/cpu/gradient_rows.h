@@ -42,7 +42,7 @@ class GradientRows {
   }
 
  private:
-  // Per thread. A span packs the input weights anew, which few rows would not repay.
+  // Per thread. A span reads and writes all the weights' gradients, which few rows would not repay.
   static constexpr int64_t kLeastRows = 256, kBytes = 256 << 10;
 
   int64_t stride_, capacity_ = 0;

@@ -25,7 +25,7 @@ class Jobs {
 
   template <class Job>
   void afterwards(const Job& job) {
-    if (queues_.empty()) return job();
+    if (queues_.empty()) return add(0, job);
     last_.emplace_back(job);
   }
 
@@ -38,6 +38,7 @@ class Jobs {
         for (size_t job; (job = queue.taken++) < queue.jobs.size();) queue.jobs[job]();
       }
     });
+    const FlushDenormals flush;
     for (const auto& job : last_) job();
   }
 

@@ -38,10 +38,10 @@ std::vector<int64_t> Schedule::slice_bounds(int64_t slices) const {
 // Tries every team size against a rough model of one thread's time, in cycles. Slices need no
 // synchronisation, but each reads and packs all the weights; members read only their share.
 Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
-                     bool packed, bool trains) {
+                     bool packed, bool saves) {
   // Cores on different chiplets synchronise several times as slowly, so a team must win clearly.
   // In training, the members of a team also share their records.
-  const double sync_cycles = trains ? 1400 : 1100, line_cycles = trains ? 50 : 25;
+  const double sync_cycles = saves ? 1400 : 1100, line_cycles = saves ? 50 : 25;
   constexpr double kPackCycles = 4;
   const int lanes = operand == Format::kFloat64 ? kLanes<double> : kLanes<float>;
   const auto words = [&](const Product& product) {
@@ -53,7 +53,7 @@ Division divide_work(const Plan& plan, const Schedule& schedule, int directions,
   const double rows = schedule.live_rows(), steps = schedule.steps();
   const double work = (recurrent + input) * (rows + 2) * directions;
   const int threads = greater(1, threads_for(work, kMultiplyAddGrain) / directions);
-  if (threads == 1) return {};
+  if (threads == 1 || rows == 0) return {};
 
   const int unit_vectors = ceil_div(plan.stages[0].block, lanes);
   const int phases = plan.stages.size + plan.needs_whole_rows();

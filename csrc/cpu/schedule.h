@@ -64,6 +64,6 @@ struct Division {
 };
 
 Division divide_work(const Plan& plan, const Schedule& schedule, int directions, Format operand,
-                     bool packed, bool trains);
+                     bool packed, bool saves);
 
 }  // namespace torch_ext::cpu

@@ -117,6 +117,7 @@ class SpanProducts {
   RowMatrix<const T> dropped(const RowMatrix<const T>& source, int direction, int64_t round) const {
     const int64_t width = source.width;
     const Range steps = span(direction, round);
+    const FlushDenormals flush;
     const Scratch<T> copy(rows(direction, round).size() * width);
     for (int64_t t = steps.begin, row = 0; t < steps.end; ++t) {
       for (int64_t rank = 0; rank < schedule_.alive(t, {0, call_.batch.size}).end; ++rank, ++row) {

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import OPS, check_against_reference, make_case
+from cases import FORMS, OPS, check_against_reference, make_case
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -35,6 +35,15 @@ def test_thread_counts_with_half_matrices(name, dtype, steps, batch, set_threads
     for seed in range(3):
         case = make_case(name, seed, steps=steps, batch=batch, sizes=(131, 200), plain=True)
         check_against_reference(case, "cpu", dtype)
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
+def test_no_rows_with_weights_that_are_worth_several_threads(name, steps, batch, set_threads):
+    set_threads(4)
+    for seed, form in enumerate(FORMS[:4]):
+        case = make_case(name, seed, steps=steps, batch=batch, form=form, sizes=(420,), plain=True)
+        check_against_reference(case, "cpu", torch.float64)
 
 
 @pytest.mark.parametrize("threads", [2, 6])
