@@ -25,8 +25,8 @@ Call = tuple[str, int, int, int]  # the mode, T, B, and both I and H
 
 
 def calls(name: str, dtype: str) -> Iterator[tuple[Call, Job]]:
-    is_cell, stored = "Cell" in name, getattr(torch, dtype, None)
-    stored = stored if isinstance(stored, torch.dtype) else torch.float32
+    is_cell = "Cell" in name
+    stored = torch.float32 if dtype == "autocast" else getattr(torch, dtype)
     for size in SIZES:
         module = getattr(torch.nn, name)(size, size, dtype=stored)
         run = torch.autocast("cpu")(module.forward) if dtype == "autocast" else module

@@ -34,16 +34,26 @@ class Recording(NamedTuple):
     label: int
 
 
-class Spotter(torch.nn.Module):
-    """Scores each frame. A recording's scores are the mean over its frames."""
+class Normalising(torch.nn.Module):
+    """A model that scales its features by the training frames' statistics."""
 
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, training_frames: Tensor, classes: int) -> None:
+    def __init__(self, training_frames: Tensor) -> None:
         super().__init__()
         self.register_buffer("mean", training_frames.mean(0))
         self.register_buffer("deviation", training_frames.std(0, correction=0).clamp(min=1e-3))
+
+    def normalise(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.deviation
+
+
+class Spotter(Normalising):
+    """Scores each frame. A recording's scores are the mean over its frames."""
+
+    def __init__(self, training_frames: Tensor, classes: int) -> None:
+        super().__init__(training_frames)
         widths = [BANDS] + [UNITS] * (LAYERS - 1)
         self.svdfs = torch.nn.ModuleList(torch_ext.nn.SVDF(n, UNITS, MEMORY) for n in widths)
         self.classifier = torch.nn.Linear(UNITS, classes)
@@ -53,9 +63,6 @@ class Spotter(torch.nn.Module):
         scale = torch.nn.BatchNorm1d(BANDS, eps=1e-12, affine=False).eval()
         scale.running_mean, scale.running_var = self.mean, self.deviation.square()
         return [scale, *self.svdfs, self.classifier]
-
-    def normalise(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.deviation
 
     def forward(self, recordings: list[Tensor]) -> Tensor:
         lengths = torch.tensor([len(features) for features in recordings], device=self.mean.device)

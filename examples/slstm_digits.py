@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from gallery import SLSTM, python_loop
-from keyword_spotter import BANDS, BATCH, Recording, accuracy, read_folder, train
+from keyword_spotter import BANDS, BATCH, Normalising, Recording, accuracy, read_folder, train
 from progress import escape_unprintable
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -21,22 +21,17 @@ import torch_ext
 SIZE, TIMED_BATCHES = 96, 8
 
 
-class Classifier(torch.nn.Module):
+class Classifier(Normalising):
     """Scores a recording by the mean of the cell's outputs."""
 
-    mean: Tensor
-    deviation: Tensor
-
     def __init__(self, training_frames: Tensor, classes: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", training_frames.mean(0))
-        self.register_buffer("deviation", training_frames.std(0, correction=0).clamp(min=1e-3))
+        super().__init__(training_frames)
         self.layer = torch_ext.nn.Recurrent(SLSTM(BANDS, SIZE))
         self.scores = torch.nn.Linear(SIZE, classes)
 
     def forward(self, recordings: list[Tensor], fused: bool = True) -> Tensor:
         lengths = torch.tensor([len(features) for features in recordings])
-        frames = (pad_sequence(recordings) - self.mean) / self.deviation
+        frames = self.normalise(pad_sequence(recordings))
         state = self.layer.cell.first_state(len(recordings))
         if fused:
             outputs, _ = self.layer(frames, state, lengths=lengths)

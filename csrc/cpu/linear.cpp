@@ -93,7 +93,7 @@ template <class T>
 Transposed<T>::Transposed(Crew crew, Precision precision, int64_t rows, const void* weight,
                           int64_t depth, int64_t width)
     : weight(weight) {
-  if (rows <= kRowsInPlace && width >= kLanes<T> && !precision.half_matrices) return;
+  if (rows <= kRowsInPlace && Operand<T>::can_stay_in_place(precision, width)) return;
   packed = std::make_shared<Operand<T>>(operand_format<T>(precision), Columns(width), depth);
   memory = Scratch<T>(packed->packed_size());
   packed->give_room(memory.data());
@@ -111,8 +111,7 @@ void input_gradient(Crew crew, int64_t rows, const GradientTerm<T>* terms, int c
       for (int i = 0; i < count; ++i) {
         const auto& [d_out, weight] = terms[i];
         multiply_rows({0, rows}, d_out,
-                      Operand<T>::rows_in_place(static_cast<const T*>(weight->weight), d_out.width,
-                                                d_in.width, units),
+                      Operand<T>::rows_in_place(weight->weight, d_out.width, d_in.width, units),
                       d_in, accumulate || i > 0);
       }
     });

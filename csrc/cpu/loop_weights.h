@@ -114,16 +114,15 @@ class BackwardWeights : public LoopWeights<T> {
                   Division division)
       : LoopWeights<T>(call.plan.stages.size), call_(call), direction_(direction) {
     constexpr int64_t kStepsInPlace = 2;  // more repay the packing
-    const bool is_short = !call.precision.half_matrices && schedule.steps() <= kStepsInPlace &&
-                          schedule.sequences() <= kRowsInPlace * division.slices;
+    const bool is_short =
+        schedule.steps() <= kStepsInPlace && schedule.sequences() <= kRowsInPlace * division.slices;
     for (int member = 0; member < division.members; ++member) {
       for (int i = 0; i < this->products_; ++i) {
         const Product& product = call.plan.stages[i];
         const Range units = Share{member, division.members}.units<T>(product.depth);
-        if (is_short && product.depth >= kLanes<T>) {
-          this->operands_.push_back(
-              Operand<T>::rows_in_place(static_cast<const T*>(call.matrix(direction, product)),
-                                        product.width(), product.depth, units));
+        if (is_short && Operand<T>::can_stay_in_place(call.precision, product.depth)) {
+          this->operands_.push_back(Operand<T>::rows_in_place(
+              call.matrix(direction, product), product.width(), product.depth, units));
         } else {
           this->operands_.emplace_back(operand_format<T>(call.precision),
                                        Columns(1, product.depth, units), product.width());

@@ -92,14 +92,15 @@ void Operand<T>::join(Operand& other, int64_t shift) {
 }
 
 template <class T>
-Operand<T> Operand<T>::rows_in_place(const T* weight, int64_t depth, int64_t width, Range units) {
+Operand<T> Operand<T>::rows_in_place(const void* weight, int64_t depth, int64_t width,
+                                     Range units) {
   Operand operand(kFormatOf<T>, {1, width, units}, depth);
   operand.step = width;
   operand.scattered = true;
   for (Strip<T>& strip : operand.strips) {
     const int beyond = greater(0, strip.column + kLanes<T> - width);  // tiles load whole vectors
     const int64_t column = strip.column - beyond;
-    strip = {weight + column, column, {beyond, strip.lanes.end + beyond}};
+    strip = {static_cast<const T*>(weight) + column, column, {beyond, strip.lanes.end + beyond}};
   }
   return operand;
 }

@@ -62,8 +62,12 @@ class Operand {
   Operand(Format format, const Columns& columns, int64_t depth)
       : Operand({kFormatOf<T>, format}, nullptr, 0, columns, depth) {}
 
-  // Some units of weight[depth][width], read where they lie. The width must fill a vector.
-  static Operand rows_in_place(const T* weight, int64_t depth, int64_t width, Range units);
+  static bool can_stay_in_place(Precision precision, int64_t width) {
+    return width >= kLanes<T> && !precision.half_matrices;
+  }
+
+  // Some units of a weight[depth][width] that can stay in place, read where they lie.
+  static Operand rows_in_place(const void* weight, int64_t depth, int64_t width, Range units);
 
   // Drops the strips that start outside these.
   void keep_columns(Range columns);

@@ -64,23 +64,17 @@ class _Family:
 
     def packed(self, data: Tensor, sizes: Tensor, hx: Any, params: list[Tensor], *rest: Any) -> Any:
         states = hx if self._paired else [hx]
-        tensors = tuple(map(_describe, (data, *states, *params)))
+        tensors, autocast = tuple(map(_describe, (data, *states, *params))), _autocast(data)
         if not (
             self._takes(
-                "packed",
-                tensors,
-                len(states),
-                _autocast(data),
-                data.is_cpu,
-                is_grad_enabled(),
-                *rest,
+                "packed", tensors, len(states), autocast, data.is_cpu, is_grad_enabled(), *rest
             )
             and (sizes.dtype, sizes.dim(), sizes.is_cpu) == (torch.int64, 1, True)
             and int(sizes.sum()) == len(data)
             and int(sizes[0]) == states[0].shape[1]
         ):
             return None
-        return self._layers(_autocast(data), data, sizes, states, params, *rest)
+        return self._layers(autocast, data, sizes, states, params, *rest)
 
     def step(
         self, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None

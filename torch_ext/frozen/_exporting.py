@@ -9,6 +9,7 @@ import torch
 
 from torch_ext import _compat
 from torch_ext.frozen._base import FrozenLayer
+from torch_ext.frozen._native import refuse_onnx_export
 from torch_ext.frozen._program import PackedProgram
 from torch_ext.program.recording import Signature
 
@@ -20,8 +21,7 @@ _CHANGED = (
 
 def exported_program(layer: Any, signature: Signature) -> PackedProgram:
     """The cell's buffers stay in the state dict, so the graph refuses other values in them."""
-    if torch.onnx.is_in_onnx_export():
-        raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
+    refuse_onnx_export()
     if torch.compiler.is_dynamo_compiling():
         raise RuntimeError("a frozen Recurrent is exported with strict=False, got strict=True")
     parts = [each for each in layer.cell.modules() if isinstance(each, FrozenLayer)]

@@ -62,6 +62,11 @@ def accepted_leaf(tensor: Tensor, name: str) -> Tensor:
     return tensor if is_whole and tensor.is_cpu else accepted(tensor, name)
 
 
+def refuse_onnx_export() -> None:
+    if torch.onnx.is_in_onnx_export():
+        raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
+
+
 def _refuse_gradient(*_: Any) -> None:
     raise RuntimeError(
         "a frozen layer has no gradient, but got a tensor that asks for one: call it under "
@@ -126,8 +131,7 @@ class FrozenOp:
     def trace(self, *args: Any) -> Sequence[Tensor]:
         if not torch.compiler.is_compiling():  # but under torch.func, for which the op has no rules
             return self.infer(*self.with_precision(*args))
-        if torch.onnx.is_in_onnx_export():
-            raise RuntimeError("ONNX cannot hold a frozen layer: export the model before freezing")
+        refuse_onnx_export()
         return as_sequence(self._trace, *self.with_precision(*args))
 
     def _trace(self, *args: Any) -> Sequence[Tensor]:

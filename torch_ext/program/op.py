@@ -150,6 +150,6 @@ _PRIVATE = (
 )
 _infer, _forward, _backward = map(runner, _PRIVATE)
 RULES.impl(PUBLIC, _autograd_kernel, "Autograd", with_keyset=True)
-RULES.impl(PUBLIC, _under_transform, "FuncTorchDynamicLayerFrontMode")
+RULES.impl(PUBLIC, _under_transform, _compat.BEFORE_TRANSFORMS)
 for _op in _PRIVATE:
     RULES.impl(_op, torch.library.fallthrough_kernel, "Autograd")

@@ -29,8 +29,7 @@ Work work_of(const program::Plan& plan, std::initializer_list<program::Phase> ph
         const program::Instruction& code = plan.code[index];
         const auto [outer, depth, inner] = code.loops;
         if (code.op == program::Op::kProduct || code.op == program::Op::kDotTotal) {
-          work.products +=
-              double(outer) * ceil_div(depth, values_per_word(operand)) * ceil_div(inner, lanes);
+          work.products += double(outer) * words_of(operand, depth) * ceil_div(inner, lanes);
         } else {
           const bool indexes = code.op == program::Op::kTake || code.op == program::Op::kPutTotal;
           work.others += double(outer) * (indexes ? 1 : depth) * inner / lanes;
